@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/ready
+PROTOC := build/protoc
+PROTO_OUT ?= .
+
+.PHONY: demo test lint proto check-proto check-wheel chaos soak
+
+demo: $(READY)
+	$(BIN)/fedstride demo
+
+test: $(READY)
+	$(BIN)/pytest -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(READY): pyproject.toml requirements/runtime.txt requirements/dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -r requirements/dev.txt -e .
+	touch $@
+
+# Generated code needs a runtime as new as its generator, so an old one has its own environment.
+$(PROTOC)/ready: requirements/protoc.txt
+	$(PYTHON) -m venv $(PROTOC)
+	$(PROTOC)/bin/pip install -q -r $<
+	touch $@
+
+proto: $(PROTOC)/ready
+	PATH="$(PROTOC)/bin:$$PATH" python -m grpc_tools.protoc -I. fedstride/proto/federation.proto \
+		--python_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT) \
+		--mypy_out=quiet:$(PROTO_OUT) --mypy_grpc_out=quiet:$(PROTO_OUT)
+
+check-proto:
+	rm -rf build/generated && mkdir -p build/generated
+	$(MAKE) proto PROTO_OUT=build/generated
+	for file in build/generated/fedstride/proto/*; do diff -u proto/$${file##*/} $$file || exit; done
+
+check-wheel: $(READY)
+	.ci/check-wheel $(BIN)/python

@@ -1,0 +1,1 @@
+"""The wire protocol. `make proto` regenerates the code from federation.proto."""

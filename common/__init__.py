@@ -1,0 +1,1 @@
+"""What the coordinator and its workers share."""

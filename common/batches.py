@@ -1,0 +1,164 @@
+"""Turns a task's Dataset or DataLoader into batches on the device."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, TensorDataset
+
+from fedstride.common.errors import FedstrideError
+from fedstride.common.task import Data
+
+
+class Batches:
+    """Each iteration is one epoch, whose order depends only on torch's global generator.
+
+    With `no_lone_example`, a last batch of one joins the batch before, as BatchNorm needs.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        batch_size: int,
+        device: torch.device,
+        *,
+        shuffle: bool = False,
+        no_lone_example: bool = False,
+    ) -> None:
+        dataset = data.dataset if isinstance(data, DataLoader) else data
+        if not isinstance(dataset, Sized):
+            raise FedstrideError(
+                f"The task's data must be a Dataset with __len__, or a DataLoader over one, since "
+                f"sites are weighted by their size. This {type(dataset).__name__} has no length."
+            )
+        self._device = device
+        self._batches: Iterable[Any]
+        self.examples = len(dataset)
+        if isinstance(data, DataLoader):
+            self.examples = _examples_drawn(data)
+            self._batches = _without_lone_example(data) if no_lone_example else data
+        elif isinstance(data, IterableDataset):
+            self._batches = DataLoader(data, batch_size)
+        else:
+            order = _Order(self.examples, batch_size, shuffle, no_lone_example)
+            self._batches = _Rows.of(data, order) or DataLoader(data, batch_sampler=order)
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self._batches))
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._device.type == "cpu":
+            return iter(self._batches)
+        return (_move(batch, self._device) for batch in self._batches)
+
+    def forget(self) -> None:
+        """Drop what a DataLoader carries between epochs, which a restart would lose too."""
+        if isinstance(loader := self._batches, DataLoader):
+            loader._iterator = None  # persistent processes hold generators of their own
+            for owner in (loader, _sampler(loader)):
+                if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                    generator.manual_seed(int(torch.randint(2**62, ())))
+
+
+def count_examples(batch: Any) -> int:
+    """The length of the batch's first tensor; 0 if it has none."""
+    if isinstance(batch, Tensor):
+        return len(batch) if batch.ndim else 0
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    if isinstance(batch, (Mapping, tuple, list)):
+        return next(filter(None, map(count_examples, parts)), 0)
+    return 0
+
+
+class _Order:
+    """The indices of each batch of an epoch."""
+
+    def __init__(self, examples: int, batch_size: int, shuffle: bool, no_lone: bool) -> None:
+        self._examples, self._shuffle = examples, shuffle
+        full, rest = divmod(examples, batch_size)
+        self._sizes = [batch_size] * full + [rest] * (rest > 0)
+        if no_lone and full and rest == 1:
+            self._sizes[-2:] = [batch_size + 1]
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def tensors(self) -> Iterable[Tensor]:
+        order = torch.randperm(self._examples) if self._shuffle else torch.arange(self._examples)
+        return order.split(self._sizes) if self._sizes else ()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (indices.tolist() for indices in self.tensors())
+
+
+class _Rows:
+    """Batches of a TensorDataset by one lookup each, not one for each example."""
+
+    def __init__(self, columns: tuple[Tensor, ...], rows: Tensor | None, order: _Order) -> None:
+        self._columns, self._rows, self._order = columns, rows, order
+
+    @classmethod
+    def of(cls, dataset: Any, order: _Order) -> "_Rows | None":
+        rows = None
+        if type(dataset) is Subset:
+            dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices, dtype=torch.long)
+        return cls(dataset.tensors, rows, order) if type(dataset) is TensorDataset else None
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        for indices in self._order.tensors():
+            rows = indices if self._rows is None else self._rows[indices]
+            yield [column[rows] for column in self._columns]
+
+
+class _JoinLast:
+    """A batch sampler whose last batch joins the one before."""
+
+    def __init__(self, batches: BatchSampler) -> None:
+        self._batches = batches
+        self.sampler = batches.sampler
+
+    def __len__(self) -> int:
+        return len(self._batches) - 1
+
+    def __iter__(self) -> Iterator[list[int]]:
+        *earlier, before, last = self._batches
+        return iter([*earlier, before + last])
+
+
+def _without_lone_example(loader: DataLoader[Any]) -> DataLoader[Any]:
+    batches = loader.batch_sampler
+    if isinstance(loader.dataset, IterableDataset) or type(batches) is not BatchSampler:
+        return loader
+    drawn = len(cast(Sized, batches.sampler))
+    if batches.drop_last or drawn == 1 or drawn % batches.batch_size != 1:
+        return loader
+    loader = copy.copy(loader)
+    vars(loader)["batch_sampler"] = _JoinLast(batches)  # DataLoader forbids plain assignment
+    return loader
+
+
+def _sampler(loader: DataLoader[Any]) -> object:
+    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+
+
+def _examples_drawn(loader: DataLoader[Any]) -> int:
+    """A sampler may draw a site's share from a larger dataset."""
+    examples, sampler = len(cast(Sized, loader.dataset)), _sampler(loader)
+    if loader.batch_sampler is not None and isinstance(sampler, Sized):
+        return min(examples, len(sampler))
+    return examples
+
+
+def _move(batch: Any, device: torch.device) -> Any:
+    if hasattr(batch, "to"):
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: _move(value, device) for key, value in batch.items()}
+    if isinstance(batch, (tuple, list)):
+        return getattr(batch, "_make", type(batch))([_move(part, device) for part in batch])
+    return batch

@@ -1,0 +1,56 @@
+"""Failures that users can act on."""
+
+import errno
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_ADVICE = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some space",
+    errno.EFBIG: "Raise the limit on file size",
+    errno.EROFS: "Make the folder writable",
+    errno.EACCES: "Give this user access",
+}
+
+
+class FedstrideError(Exception):
+    """Says what is wrong, where, and what to do. Shown without a traceback."""
+
+
+class Halted(FedstrideError):
+    """The run cannot go on as it is set up. Workers are told the reason alone."""
+
+    def __init__(self, reason: str, advice: str = "") -> None:
+        super().__init__(f"The run stopped: {reason.rstrip('.')}. {advice}".strip())
+        self.reason = reason
+
+
+class TaskError(FedstrideError):
+    """The user's own code raised its `__cause__`, whose traceback is shown."""
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    try:
+        yield
+    except FedstrideError:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and getattr(sys, "frozen", False):
+            raise FedstrideError(
+                f"The task imports {error.name}, which this worker binary lacks. Put that module "
+                "beside the task file, or build a binary that includes it."
+            ) from None
+        # Its text stays in the traceback, on this host: it may quote the site's data.
+        raise TaskError(f"The task raised {type(error).__name__}.") from error
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, FedstrideError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        advice = _ADVICE.get(error.errno or 0)
+        more = f" {advice} and run the same command again; nothing is lost." if advice else ""
+        return f"{error.filename}: {error.strerror}.{more}"
+    return f"{type(error).__name__}: {error}"

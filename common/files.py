@@ -1,0 +1,100 @@
+"""Files that only their owner can read, and that a crash leaves either old or new."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from fedstride.common.errors import FedstrideError
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write or fsync, unlike a failed open, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
+@contextmanager
+def open_private(path: Path, mode: str) -> Iterator[BinaryIO]:
+    def opener(name: str, flags: int) -> int:
+        return os.open(name, flags, 0o600)
+
+    with naming(path), open(path, mode, opener=opener) as file:
+        yield file  # type: ignore[misc]
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with naming(path):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yields a draft to write, which then takes the place of `path`."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        yield draft
+        if durable:
+            sync(draft)
+        draft.replace(path)
+    except BaseException:
+        if draft.exists():
+            draft.unlink()
+        raise
+    if durable:
+        sync(path.parent)
+
+
+def write_file(path: Path, content: bytes, *, durable: bool = True) -> None:
+    with replacing(path, durable=durable) as draft, open_private(draft, "wb") as file:
+        file.write(content)
+
+
+def write_record(path: Path, record: BaseModel, *, durable: bool = True) -> None:
+    write_file(path, record.model_dump_json().encode(), durable=durable)
+
+
+def read_record(path: Path, kind: type[Record]) -> Record:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except ValidationError:  # whose text would quote the file, and so perhaps a key
+        raise FedstrideError(f"{path} is damaged. Restore it from a backup.") from None
+
+
+def make_folder(path: Path) -> Path:
+    if not path.is_dir():
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        sync(path.parent)
+    return path
+
+
+def keep_only(folder: Path, names: set[str]) -> None:
+    for path in folder.iterdir():
+        if path.name not in names:
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """Waits for other processes and threads that hold the same lock file."""
+    with open_private(path, "ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may share the descriptor

@@ -1,0 +1,22 @@
+"""Every stated limit. docs/operating.md lists them for users."""
+
+TENSORS = 50_000
+TENSOR_NAME_LENGTH = 1024
+MANIFEST_BYTES = 3 << 20  # with the job, it must fit gRPC's 4 MiB message
+JOB_BYTES = 1 << 20
+OPTIONS_BYTES = 256 << 10
+OPTIONS_DEPTH = 16
+
+SITES = 10_000
+SITE_NAME_LENGTH = 64
+EXAMPLES = 10**10
+METRICS = 1024
+METRIC_NAME_LENGTH = 128
+REASON_LENGTH = 1000
+
+CONNECTIONS = 3 * SITES  # a worker holds two
+STREAMS_PER_CONNECTION = 8
+CALL_BURST = 100
+CALLS_PER_SECOND = 20
+TRANSFERS = 32  # each way; gRPC buffers some 4 MiB for each
+CHUNK_SECONDS = 300  # so links down to 28 kbit/s

@@ -1,0 +1,34 @@
+"""Packed bytes as numbers that are safe to sum, and back.
+
+The sums are numpy's, which give the same bits on every processor and at every thread count.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedstride.common.blobs import Bytes
+
+Array: TypeAlias = NDArray[Any]
+
+_NARROW = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+
+def is_floating(dtype: str) -> bool:
+    return "float" in dtype or dtype == "complex64"
+
+
+def widen(data: Bytes, dtype: str) -> Array:
+    """Floats as float32 or wider, complex numbers as pairs, the rest as they are. Read only."""
+    if dtype in _NARROW:
+        return torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype)).float().numpy()
+    return np.frombuffer(data, "float32" if dtype == "complex64" else dtype)
+
+
+def narrow(values: Array, dtype: str) -> memoryview:
+    """The inverse of `widen`, rounding to nearest."""
+    if dtype in _NARROW:
+        return torch.from_numpy(values).to(getattr(torch, dtype)).view(torch.uint8).numpy().data
+    return values.view(np.uint8).data

@@ -1,0 +1,69 @@
+"""SIGTERM and Ctrl-C. State is safe at every instant, so stopping is little more than exiting."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import wait
+
+from fedstride.common.logs import log
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_farewells: list[Callable[[], object]] = []
+stopping = threading.Event()
+
+
+def on_signal(farewell: Callable[[], object]) -> None:
+    """It runs on another thread, and must be quick."""
+    _farewells.append(farewell)
+
+
+def exit_on_signals(*, with_parent: bool = False) -> None:
+    """On a thread, since Python's own handlers wait for the current tensor operation to end."""
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=_reset)
+    parent = multiprocessing.parent_process() if with_parent else None
+    watched = [signals, parent.sentinel] if parent else [signals]
+    threading.Thread(target=_await_signal, args=(watched,), daemon=True).start()
+
+
+def end_children(patience: float) -> None:
+    children = multiprocessing.active_children()
+    for child in children:
+        child.terminate()
+    give_up = time.monotonic() + patience
+    for child in children:
+        child.join(max(0, give_up - time.monotonic()))
+        child.kill()
+        child.join()
+
+
+def _reset() -> None:
+    _farewells.clear()
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends us
+
+
+def _await_signal(watched: list[int]) -> None:
+    number = 0
+    while number not in _SIGNALS:
+        number = os.read(watched[0], 1)[0] if watched[0] in wait(watched) else signal.SIGTERM
+    stopping.set()
+    try:
+        for farewell in _farewells:
+            farewell()
+        end_children(patience=2.5)
+        log.info("stopped; the same command goes on from here")
+        with suppress(OSError):
+            sys.stdout.flush()
+    finally:
+        os._exit(128 + number)

@@ -1,0 +1,26 @@
+"""Federated learning for PyTorch."""
+
+import os
+from typing import TYPE_CHECKING
+
+from fedstride.common.site import Site
+
+if TYPE_CHECKING:
+    from fedstride.common.task import Task
+
+__all__ = ["Site", "Task"]
+
+# gRPC reads these when it is imported. Its fork handlers crash DataLoader processes, and its own
+# resolver ignores the system's name services.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+def __getattr__(name: str) -> object:
+    """Import torch only for those who use it, so that light commands answer at once."""
+    if name == "Task":
+        from fedstride.common.task import Task
+
+        return Task
+    raise AttributeError(f"module 'fedstride' has no attribute {name!r}")

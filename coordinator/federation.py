@@ -1,0 +1,75 @@
+"""What outlasts a run: the authority, the address, and invitations to them."""
+
+import socket
+
+from pydantic import BaseModel
+
+from fedstride.common import files
+from fedstride.common.address import Address
+from fedstride.common.credentials import Credential, fingerprint, key_to_pem, new_key
+from fedstride.common.errors import FedstrideError
+from fedstride.coordinator.authority import Authority
+from fedstride.coordinator.layout import CoordinatorState
+from fedstride.coordinator.sites import Sites
+
+
+class Whereabouts(BaseModel):
+    advertised: str
+    port: int
+    """The one that was bound, which a restart asks for again when any would do."""
+
+
+def open_authority(state: CoordinatorState, own: Authority | None = None) -> Authority:
+    """The folder's authority, made on first use. `own` may replace it under the same root."""
+    state.create()
+    with state.editing():
+        held = files.read_record(state.authority, Authority) if state.authority.exists() else None
+        if held and own and held.root != own.root:
+            raise FedstrideError(
+                f"{state.path} already has an authority with another root, which its invitations "
+                "and workers trust. Use a new state folder."
+            )
+        if held and own:
+            own.server_name = held.server_name
+        authority = own or held or Authority.new()
+        if authority is not held:
+            files.write_record(state.authority, authority)
+    return authority
+
+
+def adopt_sites(state: CoordinatorState, earlier: CoordinatorState) -> None:
+    """Give a new run an earlier one's authority and sites, so that no worker enrols again."""
+    earlier.require()
+    authority = files.read_record(earlier.authority, Authority)
+    state.create()
+    with state.editing():
+        if state.authority.exists():
+            if files.read_record(state.authority, Authority).server_name != authority.server_name:
+                raise FedstrideError(f"{state.path} already has sites of its own.")
+            return
+        if earlier.sites.exists():
+            files.write_file(state.sites, earlier.sites.read_bytes())
+        files.write_record(state.authority, authority)
+
+
+def whereabouts(state: CoordinatorState) -> Whereabouts | None:
+    return files.read_record(state.address, Whereabouts) if state.address.exists() else None
+
+
+def announce(state: CoordinatorState, bound: Address, advertise: Address | None) -> Address:
+    if advertise is None:
+        advertise = bound._replace(host=socket.gethostname()) if bound.is_wildcard else bound
+    files.write_record(state.address, Whereabouts(advertised=str(advertise), port=bound.port))
+    return advertise
+
+
+def invite(state: CoordinatorState, name: str, address: Address, hours: float) -> str:
+    authority, key = open_authority(state), new_key()
+    entry = Sites(state).invite(name, fingerprint(key.public_key()), hours)
+    return Credential(
+        address=str(address),
+        server_name=authority.server_name,
+        root=authority.root,
+        chain=authority.certify_invitation(entry.invitation_subject, key.public_key()),
+        key=key_to_pem(key),
+    ).to_invitation()

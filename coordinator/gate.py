@@ -1,0 +1,138 @@
+"""Every call passes here: who is calling, whether they still may, and how often."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeAlias, TypeVar
+
+import grpc
+from cryptography import x509
+
+from fedstride.common import limits
+from fedstride.common.credentials import fingerprint
+from fedstride.coordinator.sites import Refused, Sites
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Result = TypeVar("Result")
+
+REVOKED = "this worker's access was revoked, or its site has enrolled another worker"
+
+
+class Abort(Exception):
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        self.code, self.details = code, details
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    index: int
+    key: str
+    certificate: x509.Certificate
+
+
+@dataclass
+class _Call:
+    caller: Caller
+    task: "asyncio.Task[Any]"
+    ending: Abort | None = None
+
+    def end(self, code: grpc.StatusCode, details: str) -> None:
+        if not self.ending:
+            self.ending = Abort(code, details)
+            self.task.cancel()
+
+
+class Gate:
+    """A site has one call of each method at a time; a new one ends the one before."""
+
+    def __init__(self, sites: Sites, on_failure: Callable[[Exception], None]) -> None:
+        self._sites, self._on_failure = sites, on_failure
+        self._calls: dict[tuple[str, str], _Call] = {}
+        self._allowances: dict[str, tuple[float, float]] = {}
+
+    async def serve(
+        self, method: str, context: Context, body: Callable[[Caller], Coroutine[Any, Any, Result]]
+    ) -> Result:
+        try:
+            caller = self._identify(context, enrolling=method == "Enrol")
+            self.charge(caller)
+            return await self._run(method, caller, body)
+        except Refused as refusal:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
+        except Abort as abort:
+            await context.abort(abort.code, abort.details)
+
+    def charge(self, caller: Caller) -> None:
+        """A token bucket for each key, spent by calls and heartbeats."""
+        now = time.monotonic()
+        left, since = self._allowances.get(caller.key, (limits.CALL_BURST, now))
+        left = min(limits.CALL_BURST, left + (now - since) * limits.CALLS_PER_SECOND)
+        if left < 1:
+            raise Abort(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"over {limits.CALLS_PER_SECOND} calls and heartbeats a second",
+            )
+        self._allowances[caller.key] = left - 1, now
+
+    def refill(self, index: int) -> None:
+        """New work earns new calls, however quick the rounds are."""
+        self._allowances.pop(self._sites.entries[index].key or "", None)
+
+    def end_transfers(self, name: str) -> None:
+        for method in ("Download", "Upload"):
+            if call := self._calls.get((name, method)):
+                call.end(grpc.StatusCode.FAILED_PRECONDITION, "the round has closed")
+
+    def end_revoked(self) -> None:
+        """TLS has no revocation list here, and open connections would outlive one anyway."""
+        for (_, method), call in self._calls.items():
+            if method != "Enrol" and self._sites.entries[call.caller.index].key != call.caller.key:
+                call.end(grpc.StatusCode.PERMISSION_DENIED, REVOKED)
+
+    def _identify(self, context: Context, *, enrolling: bool) -> Caller:
+        [pem] = context.auth_context()["x509_pem_cert"]
+        certificate, subject, key = _parse(pem)
+        self._sites.refresh()
+        number = subject.rpartition(" ")[2]
+        if not number.isdecimal() or int(number) >= len(self._sites.entries):
+            raise Refused("this certificate is not one of this federation's")
+        entry = self._sites.entries[int(number)]
+        if subject != (entry.invitation_subject if enrolling else entry.worker_subject):
+            raise Refused("an invitation can only enrol, and only an invitation can")
+        if key != (entry.invitation if enrolling else entry.key):
+            replaced = "this invitation was revoked, or replaced by a newer one"
+            raise Refused(replaced if enrolling else REVOKED)
+        return Caller(entry.name, entry.index, key, certificate)
+
+    async def _run(
+        self, method: str, caller: Caller, body: Callable[[Caller], Coroutine[Any, Any, Result]]
+    ) -> Result:
+        slot = caller.name, method
+        while (earlier := self._calls.get(slot)) and not earlier.task.done():
+            earlier.end(grpc.StatusCode.ABORTED, "another call with this identity took over")
+            await asyncio.wait([earlier.task])
+        # A task of its own, since gRPC sends no status for a handler that is itself cancelled.
+        task = asyncio.create_task(body(caller))
+        call = self._calls[slot] = _Call(caller, task)
+        try:
+            return await task
+        except asyncio.CancelledError:
+            if call.ending:
+                raise call.ending from None
+            raise
+        except OSError as error:  # the state folder's disk: no call can succeed any more
+            self._on_failure(error)
+            raise Abort(grpc.StatusCode.UNAVAILABLE, "the coordinator is stopping") from None
+        finally:
+            if self._calls.get(slot) is call:
+                del self._calls[slot]
+
+
+@lru_cache(maxsize=limits.SITES)
+def _parse(pem: bytes) -> tuple[x509.Certificate, str, str]:
+    certificate = x509.load_pem_x509_certificate(pem)
+    subject = certificate.subject.rfc4514_string().removeprefix("CN=")
+    return certificate, subject, fingerprint(certificate.public_key())

@@ -1,0 +1,44 @@
+"""Scores globals on the coordinator's own data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fedstride.common.batches import Batches
+from fedstride.common.blobs import map_file
+from fedstride.common.errors import users_code
+from fedstride.common.evaluation import evaluate
+from fedstride.common.job import Job
+from fedstride.common.randomness import seed_everything
+from fedstride.common.task import Task
+from fedstride.common.weights import Weights
+
+
+@dataclass
+class Holdout:
+    task: Task
+    weights: Weights
+    batches: Batches
+    seed: int
+
+    @classmethod
+    @users_code()
+    def of(
+        cls, task: Task, weights: Weights, job: Job, device: torch.device, frozen: Path
+    ) -> "Holdout | None":
+        """None for a task with no such data, so that its model need not stay in memory."""
+        seed_everything(job.seed, "holdout data")
+        if (data := task.holdout_data()) is None:
+            return None
+        weights.load(weights.manifest.frozen, map_file(frozen))
+        weights.model.to(device)
+        return cls(task, weights, Batches(data, job.local.batch_size, device), job.seed)
+
+    def score(self, checkpoint: Path, number: int) -> dict[str, float]:
+        self.weights.refresh()
+        self.weights.load(self.weights.manifest.moving, map_file(checkpoint))
+        seed_everything(self.seed, "holdout", number)
+        self.batches.forget()
+        with users_code():
+            return evaluate(self.task, self.weights.model, self.batches)

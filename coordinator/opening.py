@@ -1,0 +1,61 @@
+"""Starts a run in a state folder, or continues the one there if the job can."""
+
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from fedstride.common import files
+from fedstride.common.errors import FedstrideError
+from fedstride.common.job import Job
+from fedstride.common.logs import log
+from fedstride.common.weights import Weights
+from fedstride.coordinator.progress import Checkpoint, Progress
+from fedstride.coordinator.store import RunStore
+
+
+def open_run(store: RunStore, job: Job, weights: Weights) -> Progress:
+    if store.state.progress.exists():
+        return _resume(store, job, weights)
+    manifest = weights.manifest
+    if not any(spec.role == "trainable" for spec in manifest.tensors):
+        raise FedstrideError(f"The model of {job.task} has no trainable parameter.")
+    files.write_file(store.state.manifest, manifest.encoded)
+    return Progress(
+        run=secrets.token_hex(8),
+        job=job.model_dump(),
+        frozen=store.put(weights.pack(manifest.frozen)),
+        checkpoints=[Checkpoint(round=0, blob=store.put(weights.pack(manifest.moving)))],
+    )
+
+
+def _resume(store: RunStore, job: Job, weights: Weights) -> Progress:
+    progress = store.read_progress()
+    done = progress.head.round
+    obstacle = weights.manifest.difference(store.read_manifest(), "in this job", "in that run")
+    if job.seed != progress.job["seed"]:
+        obstacle = f"seed is {job.seed} in this job, but {progress.job['seed']} in that run"
+    if job.rounds < done:
+        obstacle = f"rounds is {job.rounds}, but that run has finished {done}"
+    if obstacle:
+        raise FedstrideError(
+            f"This job cannot continue the run in {store.state.path}: {obstacle}. "
+            "Use another --state folder for a new run."
+        )
+    store.verified(progress.head.blob, f"the checkpoint of round {done}")
+    store.verified(progress.frozen, "the frozen tensors")
+    log.info("resuming after round %d", done)
+    for change in _changes(progress.job, job.model_dump()):
+        log.warning("from round %d on, %s", done + 1, change)
+    progress.job = job.model_dump()
+    if job.rounds > done:
+        progress.dismissed = []
+    return progress
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key in old | new:
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from _changes(before, after, f"{prefix}{key}.")
+        elif before != after:
+            yield f"{prefix}{key} is {after!r}, not {before!r}"

@@ -1,0 +1,135 @@
+"""The life of one round. No I/O: events and the time go in, a decision and its reason come out."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from fedstride.common.job import Workers
+from fedstride.common.logs import listing
+from fedstride.coordinator.roster import Roster
+from fedstride.proto import federation_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Wait:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Close:
+    pass
+
+
+@dataclass(frozen=True)
+class Halt:
+    reason: str
+
+
+Decision: TypeAlias = Wait | Close | Halt
+
+
+class Seat(NamedTuple):
+    attempt: int
+    since: float
+
+
+class Round:
+    """With `trains` false, it only scores the last global: it asks everyone, and needs no one."""
+
+    def __init__(
+        self, number: int, rules: Workers, seed: int, roster: Roster, *, trains: bool = True
+    ) -> None:
+        self.number, self.trains = number, trains
+        self.seats: dict[str, Seat] = {}
+        self.accepted: dict[str, pb.Update] = {}
+        self.rejected: dict[str, str] = {}
+        self.reports: dict[str, pb.Update] = {}
+        """The accepted updates, and those rejected for their tensors alone."""
+        self.closed = False
+        self.bytes_up = self.bytes_down = 0
+        self._rules, self._seed, self._roster = rules, seed, roster
+        self._attempt = 0
+        everyone = max(len(roster.members), rules.quorum or 1)
+        self._size = rules.per_round if trains and rules.per_round else everyone
+
+    @property
+    def quorum(self) -> int:
+        if not self.trains:
+            return 0
+        return self._rules.quorum or (self._rules.per_round or len(self.seats)) // 2 + 1
+
+    @property
+    def unanswered(self) -> list[str]:
+        return [name for name in self.seats if self._is_open(name)]
+
+    def wants(self, name: str) -> bool:
+        return not self.closed and name in self.seats and self._is_open(name)
+
+    def accept(self, name: str, update: pb.Update) -> None:
+        assert self.wants(name)
+        self.accepted[name] = self.reports[name] = update
+
+    def reject(self, name: str, reason: str, report: pb.Update | None = None) -> None:
+        assert self.wants(name)
+        self.rejected[name] = reason
+        if report is not None:
+            self.reports[name] = report
+
+    def advance(self, now: float) -> Decision:
+        """Seat whoever is needed, then decide."""
+        self._unseat_revoked()
+        if (vacant := self._size - len(self.seats)) > 0:
+            self._seat(self._reserves()[:vacant], now)
+        short = self.quorum - len(self.accepted) - len(self._expected(now))
+        if short > 0 and self._may_replace():
+            alive = [name for name in self._reserves() if not self._roster.absence(name, now)]
+            self._seat(alive[:short], now)
+
+        if expected := self._expected(now):
+            work = "updates" if self.trains else "scores"
+            return Wait(f"round {self.number} is waiting for {work} from {listing(expected)}")
+        decision = Close() if len(self.accepted) >= self.quorum else self._without_quorum(now)
+        self.closed = not isinstance(decision, Wait)
+        return decision
+
+    def excuse(self, name: str, now: float) -> str | None:
+        """Why the round would close without this seated worker."""
+        deadline = self._rules.deadline
+        is_late = deadline is not None and now - self.seats[name].since > deadline
+        return self._roster.absence(name, now) or ("past the deadline" if is_late else None)
+
+    def _is_open(self, name: str) -> bool:
+        return name not in self.accepted and name not in self.rejected
+
+    def _expected(self, now: float) -> list[str]:
+        return [name for name in self.unanswered if not self.excuse(name, now)]
+
+    def _may_replace(self) -> bool:
+        # When every chosen update is needed, the result must not depend on who was up.
+        return self.quorum < self._size or self._rules.quorum is self._rules.per_round is None
+
+    def _reserves(self) -> list[str]:
+        others = (name for name in self._roster.members if name not in self.seats)
+        return self._roster.ranked(others, self._seed, self.number)
+
+    def _seat(self, names: list[str], now: float) -> None:
+        if names:
+            self._attempt += 1
+            self.seats.update(dict.fromkeys(names, Seat(self._attempt, now)))
+
+    def _unseat_revoked(self) -> None:
+        for name in self.seats.keys() - self._roster.members.keys():
+            del self.seats[name]
+            for answers in (self.accepted, self.rejected, self.reports):
+                answers.pop(name, None)
+
+    def _without_quorum(self, now: float) -> Wait | Halt:
+        hopes = [f"{name} ({self.excuse(name, now)})" for name in self.unanswered]
+        if self._may_replace():
+            hopes += [f"{name} ({self._roster.absence(name, now)})" for name in self._reserves()]
+        has = f"round {self.number} has {len(self.accepted)} of the {self.quorum} updates it needs"
+        if len(self.accepted) + len(hopes) >= self.quorum:
+            return Wait(f"{has}, and is waiting for {listing(hopes)}")
+        if not self.rejected:
+            return Wait(f"{has}, and is waiting for more workers to be invited and join")
+        refusals = [f"{name} ({reason})" for name, reason in sorted(self.rejected.items())]
+        return Halt(f"{has} and can never get the rest. Rejected: {listing(refusals, most=3)}")

@@ -1,0 +1,92 @@
+"""Puts a coordinator together, and serves its job to the end."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedstride.common.address import Address
+from fedstride.common.errors import describe
+from fedstride.common.job import Job
+from fedstride.common.logs import log
+from fedstride.coordinator import federation, listener
+from fedstride.coordinator.authority import Authority
+from fedstride.coordinator.layout import CoordinatorState
+from fedstride.coordinator.sites import Sites
+from fedstride.coordinator.status import Status
+from fedstride.coordinator.store import RunStore
+from fedstride.proto.federation_pb2_grpc import add_FederationServicer_to_server
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the operator chooses, as against the job."""
+
+    listen: Address
+    advertise: Address | None = None
+    health: Address | None = None
+    authority: Authority | None = None
+    device: str = "auto"
+    threads: int | None = None
+
+
+def serve(
+    job: Job,
+    folder: Path,
+    state: CoordinatorState,
+    host: Host,
+    watch: Callable[[Status], None] = lambda status: None,
+) -> None:
+    """`folder` is where the job's task file is. `watch` is first called once the port is open."""
+    state.create()
+    with state.locked():
+        authority = federation.open_authority(state, host.authority)
+        asyncio.run(_serve(job, folder, state, host, authority, watch))
+
+
+async def _serve(
+    job: Job,
+    folder: Path,
+    state: CoordinatorState,
+    host: Host,
+    authority: Authority,
+    watch: Callable[[Status], None],
+) -> None:
+    earlier = federation.whereabouts(state)
+    server, bound = listener.listen_for_workers(
+        host.listen, authority, job.workers.lease, earlier.port if earlier else None
+    )
+    servers = [server, listener.listen_for_health_checks(host.health)] if host.health else [server]
+    advertised = federation.announce(state, bound, host.advertise)
+    state.status.unlink(missing_ok=True)
+
+    # These import torch, which takes seconds; `invite` works from here on.
+    from fedstride.common.devices import use_device
+    from fedstride.common.loading import find_task
+    from fedstride.coordinator.conductor import Conductor
+    from fedstride.coordinator.reporter import Reporter
+    from fedstride.coordinator.run import Run
+    from fedstride.coordinator.service import Service
+
+    device = use_device(host.device, host.threads)
+    run = Run(job, find_task(job.task, folder), RunStore(state), device)
+    conductor = Conductor(run, Sites(state))
+    reporter = Reporter(conductor, watch)
+    add_FederationServicer_to_server(Service(conductor, authority), server)
+    # Started first, so that a resumed round is open before any worker asks for it.
+    conducting = asyncio.create_task(conductor.conduct())
+    async with AsyncExitStack() as stack:
+        for each in servers:
+            await each.start()
+            stack.push_async_callback(each.stop, grace=0.5)
+        log.info("listening on %s; workers reach it at %s", bound, advertised)
+        ticking = asyncio.create_task(reporter.tick_forever())
+        await asyncio.wait([conducting])
+        ticking.cancel()
+        await asyncio.wait([ticking])
+        with suppress(OSError):  # the failure may be of this very disk
+            failure = conducting.exception()
+            await reporter.report(describe(failure) if failure else "")
+    conducting.result()
+    log.info("done: the model is %s", state.model)

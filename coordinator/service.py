@@ -1,0 +1,106 @@
+"""The gRPC methods, and the two of them that carry no tensors."""
+
+import asyncio
+from contextlib import suppress
+from datetime import datetime, timezone
+from functools import partial
+from typing import Any
+
+import grpc
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+
+from fedstride.common.credentials import fingerprint
+from fedstride.common.values import to_table
+from fedstride.coordinator.authority import Authority
+from fedstride.coordinator.conductor import Conductor
+from fedstride.coordinator.gate import Abort, Caller, Context
+from fedstride.coordinator.threads import in_thread
+from fedstride.coordinator.transfers import Transfers
+from fedstride.proto import federation_pb2 as pb
+from fedstride.proto.federation_pb2_grpc import FederationServicer
+
+
+class Service(FederationServicer):
+    def __init__(self, conductor: Conductor, authority: Authority) -> None:
+        self._conductor, self._authority = conductor, authority
+        self._serve = conductor.gate.serve
+        self._transfers = Transfers(conductor)
+        run = conductor.run
+        self._welcome = pb.Welcome(
+            run=run.progress.run,
+            recipe=to_table(run.job.recipe()),
+            manifest=run.manifest.to_proto(),
+            frozen=run.progress.frozen.to_proto(),
+            lease_seconds=run.job.workers.lease,
+        )
+
+    async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.Certificate:
+        return await self._serve("Enrol", context, partial(self._enrol, request))
+
+    # These three stream through their context, which the generated types do not foresee.
+    async def Attend(self, _: Any, context: Context) -> None:  # type: ignore[override]
+        await self._serve("Attend", context, partial(self._attend, context))
+
+    async def Download(self, request: pb.DownloadRequest, context: Context) -> None:  # type: ignore[override]
+        await self._serve("Download", context, partial(self._transfers.download, request, context))
+
+    async def Upload(self, _: Any, context: Context) -> None:  # type: ignore[override]
+        await self._serve("Upload", context, partial(self._transfers.upload, context))
+
+    async def _enrol(self, request: pb.EnrolRequest, caller: Caller) -> pb.Certificate:
+        key, sites = _requested_key(request.signing_request), self._conductor.sites
+        await in_thread(sites.enrol, caller.index, caller.key, fingerprint(key))
+        return self._certify(caller, key)
+
+    async def _attend(self, context: Context, caller: Caller) -> None:
+        attendees = self._conductor.attendees
+        changed = attendees[caller.name] = asyncio.Event()
+        self._conductor.hear(caller, pb.Heartbeat())
+        speaking = asyncio.create_task(self._speak(context, caller, changed))
+        try:
+            while isinstance(heartbeat := await context.read(), pb.Heartbeat):
+                self._conductor.gate.charge(caller)
+                self._conductor.hear(caller, heartbeat)
+                changed.set()  # the moment to look at its certificate's age
+        finally:
+            speaking.cancel()
+            del attendees[caller.name]
+
+    async def _speak(self, context: Context, caller: Caller, changed: asyncio.Event) -> None:
+        renewal_due = self._authority.renewal_due(caller.certificate)
+        told = None
+        with suppress(grpc.aio.BaseError):  # a broken stream ends the reading too
+            await context.write(self._greeting(caller))
+            while True:
+                changed.clear()
+                if datetime.now(timezone.utc) >= renewal_due:
+                    renewal = self._certify(caller, caller.certificate.public_key())
+                    renewed = x509.load_pem_x509_certificate(renewal.chain)
+                    renewal_due = self._authority.renewal_due(renewed)
+                    await context.write(pb.Directive(renewal=renewal))
+                if (directive := self._conductor.directive(caller.name)) != told:
+                    await context.write(told := directive)
+                await changed.wait()
+
+    def _greeting(self, caller: Caller) -> pb.Directive:
+        greeting = pb.Directive(welcome=self._welcome)
+        count = max(self._conductor.run.job.workers.count, caller.index + 1)
+        greeting.welcome.site.CopyFrom(pb.Site(name=caller.name, index=caller.index, count=count))
+        return greeting
+
+    def _certify(self, caller: Caller, key: CertificatePublicKeyTypes) -> pb.Certificate:
+        subject = self._conductor.sites.entries[caller.index].worker_subject
+        return pb.Certificate(chain=self._authority.certify_worker(subject, key).encode())
+
+
+def _requested_key(signing_request: bytes) -> CertificatePublicKeyTypes:
+    with suppress(ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        request = x509.load_der_x509_csr(signing_request)
+        key = request.public_key()
+        is_p256 = isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name == "secp256r1"
+        if is_p256 and request.is_signature_valid:
+            return key
+    raise Abort(grpc.StatusCode.INVALID_ARGUMENT, "not a signing request for a P-256 key")

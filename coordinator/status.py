@@ -1,0 +1,70 @@
+"""A snapshot of the run, for `fedstride status` and the live display."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from fedstride.common import files
+from fedstride.coordinator.layout import CoordinatorState
+from fedstride.coordinator.progress import Line, Progress
+from fedstride.coordinator.sites import Entry, Sites
+
+
+class WorkerStatus(BaseModel):
+    name: str
+    state: str
+    examples: int | None = None
+    last_counted: int | None = None
+    """The last round in which its update counted."""
+
+
+class Status(BaseModel):
+    state: Literal["starting", "waiting", "running", "done", "failed", "stopped"]
+    round: int = 0
+    """How many rounds have finished."""
+    rounds: int | None = None
+    waiting_for: str = ""
+    error: str = ""
+    workers: list[WorkerStatus] = []
+    latest: Line | None = None
+    checkpoints: list[int] = []
+    best: int | None = None
+
+
+def standing(entry: Entry) -> str:
+    """What the site list alone can say of a worker."""
+    return "revoked" if entry.revoked else "not connected" if entry.key else "invited"
+
+
+def read_status(state: CoordinatorState) -> Status:
+    state.require()
+    status = Status(state="starting")
+    if state.status.exists() and state.status.stat().st_size:  # a power cut may empty it
+        status = files.read_record(state.status, Status)
+    is_up = state.in_use()
+    if not is_up:
+        status.waiting_for = ""
+        if status.state not in ("done", "failed"):
+            status.state = "stopped"
+        if state.progress.exists():  # the snapshot may be a moment behind
+            progress = files.read_record(state.progress, Progress)
+            status = status.model_copy(update=position(progress))
+            if status.state == "done" and status.round != status.rounds:
+                status.state = "stopped"
+    known = {worker.name: worker for worker in status.workers}
+    status.workers = []
+    for entry in Sites(state).entries:
+        worker = known.get(entry.name) or WorkerStatus(name=entry.name, state=standing(entry))
+        if entry.key is None or status.state == "stopped":
+            worker.state = standing(entry)
+        status.workers.append(worker)
+    return status
+
+
+def position(progress: Progress) -> dict[str, Any]:
+    return {
+        "round": progress.head.round,
+        "rounds": progress.job["rounds"],
+        "checkpoints": [checkpoint.round for checkpoint in progress.checkpoints],
+        "best": progress.best.round,
+    }

@@ -1,0 +1,105 @@
+"""The run on disk. Replacing run.json is the one act that moves it forward."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from fedstride.common import files
+from fedstride.common.blobs import Blob, Bytes, Tally
+from fedstride.common.errors import FedstrideError
+from fedstride.common.manifest import Manifest
+from fedstride.coordinator.layout import CoordinatorState
+from fedstride.coordinator.progress import Checkpoint, Progress
+from fedstride.proto import federation_pb2 as pb
+
+
+class RunStore:
+    def __init__(self, state: CoordinatorState) -> None:
+        self.state = state
+
+    def path(self, blob: Blob) -> Path:
+        return self.state.checkpoints / blob.digest
+
+    def put(self, pieces: Iterable[Bytes]) -> Blob:
+        tally = Tally()
+        draft = files.make_folder(self.state.checkpoints) / "draft"
+        try:
+            with files.open_private(draft, "wb") as file:
+                for piece in pieces:
+                    tally.add(piece)
+                    file.write(piece)
+            files.sync(draft)
+            draft.replace(self.path(tally.blob()))
+        finally:
+            draft.unlink(missing_ok=True)
+        files.sync(self.state.checkpoints)
+        return tally.blob()
+
+    def verified(self, blob: Blob, what: str) -> Path:
+        if not blob.is_at(self.path(blob)):
+            raise FedstrideError(
+                f"{self.path(blob)}, {what}, is damaged or missing. Restore it from a backup, or "
+                "go back to an earlier round with `fedstride rollback`."
+            )
+        return self.path(blob)
+
+    def read_progress(self) -> Progress:
+        if not self.state.progress.exists():
+            raise FedstrideError(f"No run has started in {self.state.path}.")
+        return files.read_record(self.state.progress, Progress)
+
+    def read_manifest(self) -> Manifest:
+        try:
+            return Manifest.from_proto(pb.Manifest.FromString(self.state.manifest.read_bytes()))
+        except DecodeError:
+            raise FedstrideError(
+                f"{self.state.manifest} is damaged. Restore it from a backup."
+            ) from None
+
+    def commit(self, progress: Progress) -> None:
+        """Make `progress` the truth, then bring the other files into line with it."""
+        files.write_record(self.state.progress, progress)
+        self._complete_metrics(progress)
+        kept = [progress.frozen, *(checkpoint.blob for checkpoint in progress.checkpoints)]
+        files.keep_only(self.state.checkpoints, {blob.digest for blob in kept})
+
+    def checkpoint(self, progress: Progress, which: str) -> Checkpoint:
+        """`which` is a round's number, "best" or "last"."""
+        known = {str(checkpoint.round): checkpoint for checkpoint in progress.checkpoints}
+        rounds = ", ".join(known)
+        known |= {"best": progress.best, "last": progress.head}
+        if which.lower() not in known:
+            raise FedstrideError(
+                f"There is no checkpoint of round {which}. Those kept are of rounds {rounds}; "
+                f"the best is of round {progress.best.round}."
+            )
+        return known[which.lower()]
+
+    def roll_back(self, progress: Progress, target: Checkpoint) -> None:
+        self.verified(target.blob, f"the checkpoint of round {target.round}")
+        self._complete_metrics(progress)
+        if target.round < progress.head.round:
+            progress.unscored = None
+        with self.state.metrics.open("rb") as lines:
+            progress.metrics_size = sum(map(len, itertools.islice(lines, target.round)))
+        progress.checkpoints = [each for each in progress.checkpoints if each.round <= target.round]
+        progress.lineage += 1
+        progress.dismissed = []
+        for member in progress.members.values():
+            member.anchor = None
+        self.commit(progress)
+
+    def _complete_metrics(self, progress: Progress) -> None:
+        tail = progress.metrics_tail.encode()
+        with files.open_private(self.state.metrics, "a+b") as file:
+            size = min(progress.metrics_size, file.tell())  # its owner may have emptied it
+            file.seek(size)
+            if file.read(len(tail) + 1) != tail:
+                file.truncate(size)
+                file.write(tail)
+                file.flush()
+            os.fsync(file.fileno())
+        progress.metrics_size, progress.metrics_tail = size + len(tail), ""

@@ -1,0 +1,1 @@
+"""The worker: it trains each global on the data of one site."""

@@ -1,0 +1,61 @@
+"""Puts a worker together, and runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from fedstride.common import shutdown
+from fedstride.common.address import Address
+from fedstride.common.credentials import Credential
+from fedstride.common.devices import use_device
+from fedstride.common.errors import FedstrideError, Halted
+from fedstride.common.loading import find_task
+from fedstride.worker.engagement import Engagement
+from fedstride.worker.identity import Identity
+from fedstride.worker.layout import WorkerState
+from fedstride.worker.link import Link
+from fedstride.worker.loop import Worker
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the site's owner chooses. The coordinator has no say in any of it."""
+
+    task: str
+    folder: Path
+    """Where a relative task file is."""
+    data: Path | None = None
+    coordinator: Address | None = None
+    device: str = "auto"
+    turn: int = 0
+    threads: int | None = None
+    stay: bool = False
+
+
+def work(state: WorkerState, invitation: Callable[[], Credential | None], host: Host) -> None:
+    if host.data and not host.data.exists():
+        raise FedstrideError(f"The data {host.data} does not exist.")
+    device = use_device(host.device, host.threads, host.turn)
+    task_class = find_task(host.task, host.folder)
+    state.create()
+    with state.locked():
+        identity = Identity(state, invitation, host.coordinator)
+        link = Link(identity)
+        shutdown.on_signal(partial(link.close, "it was stopped"))
+        engage = partial(Engagement, task_class=task_class, data=host.data, device=device)
+        try:
+            Worker(state, identity, link, engage).serve(stay=host.stay)
+        except BaseException as error:
+            link.close(_shareable(error))
+            raise
+        link.close()
+
+
+def _shareable(error: BaseException) -> str:
+    """Other errors' text may quote the site's data or paths, so it stays at the site."""
+    if isinstance(error, Halted):
+        return ""
+    if isinstance(error, OSError):
+        return str(error.strerror)
+    return str(error) if isinstance(error, FedstrideError) else type(error).__name__

@@ -1,0 +1,103 @@
+"""The worker's own key and certificate, and how an invitation is traded for them."""
+
+import time
+from collections.abc import Callable
+
+import grpc
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from pydantic import BaseModel
+
+from fedstride.common import files
+from fedstride.common.address import Address
+from fedstride.common.credentials import Credential, SigningKey, key_to_pem, new_key
+from fedstride.common.errors import FedstrideError
+from fedstride.common.logs import log
+from fedstride.proto import federation_pb2 as pb
+from fedstride.proto.federation_pb2_grpc import FederationStub
+from fedstride.worker.channel import open_channel, pause_after
+from fedstride.worker.diagnosis import Diagnosis
+from fedstride.worker.layout import WorkerState
+
+
+class _Record(BaseModel):
+    credential: Credential
+    invitation: str
+    """The (public) certificate of the invitation that it was enrolled with."""
+
+
+class Identity:
+    """`invitation` is called only when one is needed, since its file may be long gone."""
+
+    def __init__(
+        self,
+        state: WorkerState,
+        invitation: Callable[[], Credential | None],
+        address: Address | None,
+    ) -> None:
+        self._state, self._invitation, self._address = state, invitation, address
+        if state.identity.exists():
+            self._record = files.read_record(state.identity, _Record)
+        elif offered := invitation():
+            self._enrol(offered)
+        else:
+            raise FedstrideError(
+                f"{state.path} holds no identity yet. Pass --invite FILE, with the line that "
+                "`fedstride invite` printed on the coordinator's host."
+            )
+
+    @property
+    def credential(self) -> Credential:
+        return self._redirect(self._record.credential)
+
+    def renew(self, chain: bytes) -> None:
+        credential = self._record.credential.model_copy(update={"chain": chain.decode()})
+        self._save(_Record(credential=credential, invitation=self._record.invitation))
+        log.info("certificate renewed")
+
+    def enrol_again(self) -> bool:
+        """Once the coordinator no longer knows this worker, if it was given a new invitation."""
+        try:
+            offered = self._invitation()
+        except (FedstrideError, OSError):
+            return False
+        if offered is None or offered.chain == self._record.invitation:
+            return False
+        self._enrol(offered)
+        return True
+
+    def _enrol(self, invitation: Credential) -> None:
+        # Saved before it is shown: after a crash, the spent invitation works for this key alone.
+        if not self._state.new_key.exists():
+            files.write_file(self._state.new_key, key_to_pem(new_key()).encode())
+        pem = self._state.new_key.read_bytes()
+        key = serialization.load_pem_private_key(pem, None)
+        assert isinstance(key, SigningKey)
+        builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
+        signed = builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.DER)
+        chain = _ask(self._redirect(invitation), pb.EnrolRequest(signing_request=signed))
+        credential = invitation.model_copy(update={"chain": chain, "key": pem.decode()})
+        self._save(_Record(credential=credential, invitation=invitation.chain))
+        self._state.new_key.unlink()
+        log.info("enrolled with the coordinator at %s", self.credential.address)
+
+    def _save(self, record: _Record) -> None:
+        files.write_record(self._state.identity, record)
+        self._record = record
+
+    def _redirect(self, credential: Credential) -> Credential:
+        return credential.model_copy(update={"address": str(self._address or credential.address)})
+
+
+def _ask(invitation: Credential, request: pb.EnrolRequest) -> str:
+    diagnosis, failures = Diagnosis(), 0
+    while True:
+        try:
+            with open_channel(invitation) as channel:
+                return FederationStub(channel).Enrol(request, timeout=60).chain.decode()
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+                raise FedstrideError(f"Refused: {error.details()}. Ask for a new one.") from None
+        if (cause := diagnosis.after_failure(invitation)).is_credential:
+            raise FedstrideError(f"Cannot enrol at {invitation.address}: {cause.text}.")
+        time.sleep(pause_after(failures := failures + 1))

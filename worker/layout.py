@@ -1,0 +1,15 @@
+"""The names in a worker's state folder."""
+
+from pathlib import Path
+
+from fedstride.common.state import StateFolder
+
+
+class WorkerState(StateFolder):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "worker")
+        self.identity = path / "identity.json"
+        self.new_key = path / "new-key.pem"
+        self.globals = path / "globals"
+        self.update = path / "update"
+        self.done = path / "done"

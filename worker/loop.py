@@ -1,0 +1,122 @@
+"""The worker loop: take an order, fetch its global, train, return the update."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from fedstride.common import files
+from fedstride.common.blobs import Blob
+from fedstride.common.errors import Halted
+from fedstride.common.logs import log
+from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.channel import DEFAULT_LEASE
+from fedstride.worker.engagement import Engagement
+from fedstride.worker.identity import Identity
+from fedstride.worker.layout import WorkerState
+from fedstride.worker.link import Link
+from fedstride.worker.orders import Order, Withdrawn
+from fedstride.worker.outbox import Outbox, Parcel
+from fedstride.worker.store import GlobalStore
+from fedstride.worker.stride import Unstable
+from fedstride.worker.training import Anchor
+from fedstride.worker.transfers import Transfers
+
+
+class Worker:
+    def __init__(
+        self,
+        state: WorkerState,
+        identity: Identity,
+        link: Link,
+        engage: Callable[[pb.Welcome], Engagement],
+    ) -> None:
+        self._state, self._link, self._engage = state, link, engage
+        self._globals = GlobalStore(state.globals)
+        self._outbox = Outbox(state.update)
+        self._transfers = Transfers(identity, self._globals)
+        self._engagement: Engagement | None = None
+
+    def serve(self, *, stay: bool) -> None:
+        """Until the job is done or, with `stay`, for one job after another."""
+        # A coordinator that has told us so is gone for good, unless its job was extended.
+        patience = DEFAULT_LEASE if self._state.done.exists() and not stay else None
+        while order := self._link.orders.take(patience):
+            patience = None
+            if not order.directive.HasField("end"):
+                self._state.done.unlink(missing_ok=True)
+                with suppress(Withdrawn):
+                    self._obey(order)
+                continue
+            self._wind_up(order.directive.end, stay=stay)
+            if not stay:
+                return
+            log.info("waiting for the next job")
+        log.info("the job was done already, and its coordinator has not come back")
+
+    def _wind_up(self, end: pb.End, *, stay: bool) -> None:
+        self._outbox.clear()
+        self._transfers.close()
+        self._engagement = None
+        if not end.failure:
+            files.write_file(self._state.done, b"")
+        self._link.acknowledge_end()
+        if end.failure and not stay:
+            raise Halted(end.failure)
+        log.info("%s", Halted(end.failure) if end.failure else "the job is done")
+
+    def _obey(self, order: Order) -> None:
+        if not self._engagement or self._engagement.welcome != order.welcome:
+            self._engagement = None  # so that two models are never in memory at once
+            self._engagement = self._engage(order.welcome)
+            self._link.announce_ready(order.welcome)
+        if not order.directive.HasField("assignment"):
+            return
+        assignment, began = order.directive.assignment, time.monotonic()
+        try:
+            parcel = self._parcel(self._engagement, order)
+            verdict = self._transfers.upload(parcel, order)
+        except Unstable as refusal:
+            refused = pb.Update(ticket=assignment.ticket, defect=str(refusal))
+            with suppress(Withdrawn):
+                self._transfers.upload(Parcel(refused, []), order)
+            raise
+        except Withdrawn:
+            log.info("round %d is over, or was changed", assignment.ticket.round)
+            raise
+        _report(parcel.update, verdict, time.monotonic() - began)
+
+    def _parcel(self, engagement: Engagement, order: Order) -> Parcel:
+        assignment = order.directive.assignment
+        key = Blob.of([engagement.digest.encode(), assignment.SerializeToString()]).digest
+        if parcel := self._outbox.find(key):
+            return parcel
+        self._outbox.clear()
+        start = Blob.from_proto(assignment.start)
+        anchors = [Blob.from_proto(assignment.anchor.blob)] if assignment.anchor.round else []
+        self._globals.keep_only([start, engagement.frozen, *anchors])
+        if not engagement.has_frozen:
+            engagement.load_frozen(self._transfers.download(engagement.frozen, order))
+        path, began = self._transfers.download(start, order), time.monotonic()
+        parcel = engagement.work(assignment, path, self._anchor(assignment), order.check)
+        self._outbox.put(key, parcel, time.monotonic() - began)
+        return parcel
+
+    def _anchor(self, assignment: pb.Assignment) -> Anchor | None:
+        named, number = assignment.anchor, assignment.ticket.round
+        if not (named.round and assignment.train):
+            return None
+        if path := self._globals.find(Blob.from_proto(named.blob)):
+            return Anchor(path, gap=number - named.round)
+        log.warning("the anchor is damaged or missing, so round %d is plain training", number)
+        return None
+
+
+def _report(update: pb.Update, verdict: pb.Verdict, seconds: float) -> None:
+    number = update.ticket.round
+    if verdict.outcome == pb.Verdict.REJECTED:
+        log.warning("round %d: the update was rejected: %s", number, verdict.reason)
+    elif verdict.outcome == pb.Verdict.ACCEPTED and update.examples:
+        log.info(
+            "round %d: loss %.4g on %d examples, %.2f s",
+            *(number, update.train_loss, update.examples, seconds),
+        )

@@ -1,0 +1,150 @@
+"""One site's part of a round, apart from any network: score the global, then train from it."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedstride.common.batches import Batches, count_examples
+from fedstride.common.blobs import map_file
+from fedstride.common.errors import FedstrideError, users_code
+from fedstride.common.evaluation import evaluate
+from fedstride.common.job import Recipe
+from fedstride.common.logs import log
+from fedstride.common.randomness import seed_everything
+from fedstride.common.site import Site
+from fedstride.common.task import Task
+from fedstride.common.weights import Weights, unpack
+from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.stride import Stride, coefficient
+
+
+class Anchor(NamedTuple):
+    path: Path
+    gap: int
+
+
+class Trainer:
+    @users_code()
+    def __init__(
+        self, task: Task, weights: Weights, recipe: Recipe, site: Site, device: torch.device
+    ) -> None:
+        self._task, self._weights, self._model = task, weights, weights.model
+        self._recipe, self._site, self._device = recipe, site, device
+        self._batch_norms = [
+            module
+            for module in self._model.modules()
+            if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        ]
+        batches = partial(Batches, batch_size=recipe.local.batch_size, device=device)
+        seed_everything(recipe.seed, "data", site.index)
+        self._train = batches(
+            task.train_data(site), shuffle=True, no_lone_example=bool(self._batch_norms)
+        )
+        test = task.test_data(site)
+        self._test = None if test is None else batches(test)
+        if not (self._train.examples and len(self._train)):
+            log.warning("%s has no batch of training data, so it adds nothing", site.name)
+
+    def work(
+        self,
+        assignment: pb.Assignment,
+        start: Path,
+        anchor: Anchor | None,
+        check: Callable[[], None],
+    ) -> pb.Update:
+        """Leaves the update's tensors in the model. `check` raises if the round has closed."""
+        weights, number = self._weights, assignment.ticket.round
+        update = pb.Update(ticket=assignment.ticket, manifest_digest=weights.manifest.digest)
+        if assignment.evaluate and self._test and self._test.examples:
+            self._begin("test", number, start, self._test)
+            with users_code():
+                update.test.update(evaluate(self._task, self._model, _checked(self._test, check)))
+            update.test_examples = self._test.examples
+            weights.refresh()
+        if assignment.train and self._train.examples and len(self._train):
+            self._begin("train", number, start, self._train)
+            local = self._recipe.local
+            steps = local.steps or (local.epochs or 1) * len(self._train)
+            stride = self._stride(anchor, steps) if anchor else None
+            batches = _checked(itertools.islice(self._epochs(), steps), check)
+            update.first_loss, update.train_loss = self._descend(batches, stride)
+            update.examples = self._train.examples
+            update.defect = weights.refresh() or ""
+        return update
+
+    def _begin(self, purpose: str, number: int, start: Path, batches: Batches) -> None:
+        self._weights.load(self._weights.manifest.moving, map_file(start))
+        seed_everything(self._recipe.seed, purpose, number, self._site.index)
+        batches.forget()
+
+    @users_code()
+    def _descend(self, batches: Iterable[Any], stride: Stride | None) -> tuple[float, float]:
+        """The first batch's loss, and the mean loss."""
+        self._model.train()
+        if self._train.examples == 1:  # one example has no variance to normalise by
+            for module in self._batch_norms:
+                module.eval()
+        parameters = [each for each in self._model.parameters() if each.requires_grad]
+        optimizer = self._task.optimizer(parameters, self._recipe.local.lr)
+        wide = torch.float32 if self._device.type == "mps" else torch.float64
+        total, seen, first = torch.zeros(1, dtype=wide, device=self._device), 0, 0.0
+        for batch in batches:
+            loss = self._step(optimizer, batch).detach()
+            if stride:
+                stride.step()
+            first = first if seen else loss.item()
+            examples = count_examples(batch) or 1
+            total.add_(loss, alpha=examples)
+            seen += examples
+        self._model.zero_grad()
+        return first, total.item() / seen
+
+    def _step(self, optimizer: torch.optim.Optimizer, batch: Any) -> Tensor:
+        def backward() -> Tensor:
+            optimizer.zero_grad()
+            loss = self._task.loss(self._model, batch)
+            loss.backward()
+            return loss
+
+        if isinstance(optimizer, torch.optim.LBFGS):  # it evaluates the loss as often as it likes
+            return torch.as_tensor(optimizer.step(backward))
+        loss = backward()
+        optimizer.step()
+        return loss
+
+    def _epochs(self) -> Iterator[Any]:
+        while True:
+            is_empty = True
+            for batch in self._train:
+                is_empty = False
+                yield batch
+            if is_empty:
+                raise FedstrideError("The task's training data has a length, but gave no batch.")
+
+    def _stride(self, anchor: Anchor, steps: int) -> Stride | None:
+        if not (beta := coefficient(self._recipe.algorithm, steps, anchor.gap)):
+            return None
+        packing = self._weights.manifest.moving
+        # By address, so that a parameter that is a transposed view of another moves once.
+        names = {
+            (self._weights[spec.name].data_ptr(), spec.size): spec.name
+            for spec in packing.tensors
+            if spec.role == "trainable" and spec.size
+        }.values()
+        anchors = unpack(packing, map_file(anchor.path))
+        return Stride(
+            [self._weights[name] for name in names],
+            [anchors[name].to(self._device) for name in names],
+            beta,
+        )
+
+
+def _checked(batches: Iterable[Any], check: Callable[[], None]) -> Iterator[Any]:
+    for batch in batches:
+        check()
+        yield batch

@@ -1,0 +1,40 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from fedstride.common.address import Address
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path)
+
+
+def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+    variable = "FEDSTRIDE_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, *names, envvar=variable, show_default=True, **settings)
+
+
+def address(flag: str, **settings: Any) -> Callable[[Command], Command]:
+    def parse(
+        context: click.Context, parameter: click.Parameter, text: str | None
+    ) -> Address | None:
+        return Address.parse(text) if text else None
+
+    return option(flag, metavar="HOST:PORT", callback=parse, **settings)
+
+
+job = click.argument("job_file", metavar="JOB", type=PATH)
+state = option("--state", type=PATH, metavar="DIR", required=True, help="The state folder.")
+settings = option(
+    "--set",
+    "settings",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Override a key of the job, as in local.lr=0.1. Repeatable.",
+)
+device = option("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps.")
+threads = option("--threads", type=click.IntRange(1), help="Cap each process's compute threads.")

@@ -1,0 +1,73 @@
+"""A run's status on a terminal. Names and reasons are shown as text, never as markup."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from fedstride.common import shutdown
+from fedstride.common.logs import plain
+from fedstride.coordinator.status import Status, WorkerStatus
+
+_LIVE_WORKERS = 12
+
+
+def print_status(status: Status) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    kept = ", ".join(map(str, status.checkpoints))
+    for line in (
+        f"{status.state}: {status.round} of {status.rounds or '?'} rounds finished",
+        *_details(status),
+        f"checkpoints of rounds {kept}; the best is {status.best}" * bool(kept),
+        status.error,
+    ):
+        if line:
+            console.print(Text(plain(line)), soft_wrap=True)
+    if status.workers:
+        console.print(_table(status.workers))
+
+
+@contextmanager
+def live_progress() -> Iterator[Callable[[Status], None]]:
+    """Under the log lines on a terminal; elsewhere the log lines are all."""
+    if not sys.stderr.isatty():
+        yield lambda status: None
+        return
+    console = Console(stderr=True, highlight=False)
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        shutdown.on_signal(live.stop)
+        yield lambda status: live.update(_panel(status), refresh=True)
+
+
+def _details(status: Status) -> list[str]:
+    latest = [f"round {status.latest.round}: {status.latest.summary()}"] if status.latest else []
+    return [*latest, status.waiting_for]
+
+
+def _panel(status: Status) -> RenderableType:
+    bar = Table.grid(padding=(0, 2))
+    bar.add_row(
+        Text(f"round {status.round}/{status.rounds}", "bold"),
+        ProgressBar(status.rounds, status.round, width=40),
+    )
+    hidden = len(status.workers) - _LIVE_WORKERS
+    return Group(
+        Text(),
+        bar,
+        *(Text(plain(line), no_wrap=True, overflow="ellipsis") for line in _details(status)),
+        _table(status.workers[:_LIVE_WORKERS]),
+        Text(f"and {hidden} more" * (hidden > 0), "dim"),
+    )
+
+
+def _table(workers: list[WorkerStatus]) -> Table:
+    table = Table("worker", "examples", "last counted", "state", box=None, pad_edge=False)
+    for worker in workers:
+        cells = worker.name, worker.examples, worker.last_counted, worker.state
+        table.add_row(*(Text("-" if cell is None else plain(str(cell))) for cell in cells))
+    return table

@@ -1,0 +1,1 @@
+"""Tasks that ship with fedstride."""

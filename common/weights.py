@@ -22,8 +22,9 @@ class Weights:
 
     def refresh(self) -> str | None:
         """Find the tensors again, since a forward pass may replace them. Says what changed form."""
-        self._state = self.model.state_dict(keep_vars=True)
-        described = _describe(self._state)
+        state = self.model.state_dict(keep_vars=True)
+        self._state.update(state)
+        described = _describe(state)
         if described == self.manifest.tensors:
             return None
         # A parameter that was frozen along the way can still travel.
@@ -51,7 +52,11 @@ class Weights:
             self.model.load_state_dict(self._state | named)
             return
         for name, tensor in tensors.items():
-            self._state[name].copy_(tensor)
+            own = self._state[name]
+            if own.shape == tensor.shape and own.dtype == tensor.dtype:
+                own.copy_(tensor)
+            else:  # an earlier round's training spoiled it, and that update was rejected
+                own.data = tensor.to(own.device, copy=True)
 
 
 def unpack(packing: Packing, data: memoryview) -> dict[str, Tensor]:

@@ -77,6 +77,7 @@ async def _serve(
     # Started first, so that a resumed round is open before any worker asks for it.
     conducting = asyncio.create_task(conductor.conduct())
     async with AsyncExitStack() as stack:
+        stack.push_async_callback(_let_calls_end)
         for each in servers:
             await each.start()
             stack.push_async_callback(each.stop, grace=0.5)
@@ -90,3 +91,9 @@ async def _serve(
             await reporter.report(describe(failure) if failure else "")
     conducting.result()
     log.info("done: the model is %s", state.model)
+
+
+async def _let_calls_end() -> None:
+    """gRPC prints a traceback for each call that the loop's own shutdown has to cancel."""
+    if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(calls, timeout=2)

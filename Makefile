@@ -18,6 +18,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+chaos: $(READY)
+	$(BIN)/pytest -s --timeout=0 tests/long/test_chaos.py
+
+soak: $(READY)
+	$(BIN)/pytest -s --timeout=0 tests/long/test_soak.py
+
 $(READY): pyproject.toml requirements/runtime.txt requirements/dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements/dev.txt -e .
@@ -41,3 +47,5 @@ check-proto:
 
 check-wheel: $(READY)
 	.ci/check-wheel $(BIN)/python
+
+-include deploy/deploy.mk

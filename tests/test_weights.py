@@ -1,0 +1,56 @@
+import pytest
+import torch
+from torch import nn
+
+from fedstride.common.errors import FedstrideError
+from fedstride.common.weights import Weights
+
+
+def holding(tensor):
+    model = nn.Linear(1, 1)
+    model.register_buffer("odd", tensor)
+    return model
+
+
+class WithExtraState(nn.Linear):
+    def get_extra_state(self):
+        return {"a": 1}
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (holding(torch.eye(2).to_sparse()), "odd is sparse"),
+        (holding(torch.zeros(1, dtype=torch.complex128)), "odd is complex128"),
+        (nn.LazyLinear(2), "bias has no shape yet"),
+        (WithExtraState(1, 1), "_extra_state is a dict"),
+    ],
+)
+def test_what_cannot_travel_is_refused_by_name(model, message):
+    with pytest.raises(FedstrideError, match=message):
+        Weights(model)
+
+
+def test_state_that_a_hook_derives_is_loaded_through_the_hook():
+    class Counter(nn.Module):
+        count = 0
+
+        def get_extra_state(self):
+            return torch.tensor(self.count)
+
+        def set_extra_state(self, state):
+            self.count = int(state)
+
+    weights = Weights(Counter())
+    weights.load(weights.manifest.moving, memoryview(bytearray((7).to_bytes(8, "little"))))
+    assert weights.model.count == 7
+
+
+def test_freezing_along_the_way_is_fine_but_unfreezing_is_named():
+    model = nn.Linear(1, 1)
+    model.bias.requires_grad_(False)
+    weights = Weights(model)
+    model.weight.requires_grad_(False)
+    assert weights.refresh() is None
+    model.bias.requires_grad_(True)
+    assert "tensor bias is float32 [1] (trainable) after training" in weights.refresh()

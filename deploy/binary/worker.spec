@@ -1,0 +1,67 @@
+"""PyInstaller's recipe for the worker binary. Its arguments are further packages to bundle.
+
+A task is loaded at run time, so no analysis can see its imports: whole packages are named here.
+"""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from PyInstaller.utils.hooks import collect_data_files, collect_submodules, copy_metadata
+
+EXTRAS = sys.argv[1:]
+if missing := [name for name in EXTRAS if not find_spec(name)]:
+    sys.exit(f"Cannot bundle {', '.join(missing)}: add what provides it to WORKER_REQUIREMENTS.")
+
+LEFT_OUT = {
+    # Screens, terminals and Python's own tooling.
+    *("_tkinter", "idlelib", "tkinter", "turtle", "turtledemo"),
+    *("_curses", "_curses_panel", "curses", "readline"),
+    *("antigravity", "distutils", "ensurepip", "lib2to3", "pydoc_data", "test", "this", "venv"),
+    *("_dbm", "_gdbm", "nis"),
+}
+TORCH_BALLAST = ("torch/bin/", "torch/include/", "torch/share/", "torch/test/")
+TORCH_FIXTURES = (
+    "libaoti_custom_ops.so",
+    "libbackend_with_compiler.so",
+    "libjitbackend_test.so",
+    "libtorchbind_test.so",
+)
+
+
+def standard_library():
+    for name in sorted(sys.stdlib_module_names - LEFT_OUT):
+        if spec := find_spec(name):
+            yield from whole(name) if spec.submodule_search_locations else [name]
+
+
+def whole(package):
+    unwanted = {"__main__", "_pyinstaller", "conftest", "distutils", "f2py", "test", "tests"}
+    return collect_submodules(package, lambda name: unwanted.isdisjoint(name.split(".")))
+
+
+def is_needed(entry):
+    name = entry[0]
+    if name.endswith("/torch_shm_manager"):  # torch does not import without it
+        return True
+    return not (name.startswith(TORCH_BALLAST) or name.endswith(TORCH_FIXTURES))
+
+
+packages = ["fedstride.common", "fedstride.tasks", "fedstride.worker", "numpy", "safetensors"]
+analysis = Analysis(
+    [str(Path(SPECPATH, "main.py"))],
+    # PyInstaller's own hook takes all of torch.
+    hiddenimports=[*standard_library(), *(m for name in packages + EXTRAS for m in whole(name))],
+    datas=[
+        *copy_metadata("fedstride", recursive=True),  # the version, and the libraries' licences
+        *(file for name in ["fedstride.tasks", *EXTRAS] for file in collect_data_files(name)),
+    ],
+    excludes=[*(LEFT_OUT - {"distutils"}), "fedstride.coordinator"],
+)
+executable = EXE(PYZ(analysis.pure), analysis.scripts, exclude_binaries=True, name="fedstride")
+COLLECT(
+    executable,
+    list(filter(is_needed, analysis.binaries)),
+    list(filter(is_needed, analysis.datas)),
+    name="fedstride-worker",
+)

@@ -9,10 +9,12 @@ from typing import TypeAlias
 
 import xxhash
 
+from fedstride.common import files
 from fedstride.common.errors import FedstrideError
 from fedstride.proto import federation_pb2 as pb
 
 CHUNK = 1 << 20
+DIGEST = re.compile("[0-9a-f]{32}")
 Bytes: TypeAlias = bytes | memoryview
 
 
@@ -22,7 +24,7 @@ class Blob:
     digest: str
 
     def __post_init__(self) -> None:
-        if not re.fullmatch("[0-9a-f]{32}", self.digest):  # it becomes a file name
+        if not DIGEST.fullmatch(self.digest):  # it becomes a file name
             raise FedstrideError(f"{self.digest!r:.50} is not a digest.")
 
     @classmethod
@@ -73,6 +75,22 @@ def rechunk(pieces: Iterable[Bytes]) -> Iterator[bytes]:
         room -= len(piece)
     if room < CHUNK:
         yield b"".join(held)
+
+
+def save(folder: Path, pieces: Iterable[Bytes], prefix: str = "") -> Blob:
+    """Writes a file named `prefix` and its digest, durably."""
+    tally, draft = Tally(), folder / "draft"
+    try:
+        with files.open_private(draft, "wb") as file:
+            for piece in pieces:
+                tally.add(piece)
+                file.write(piece)
+        files.sync(draft)
+        draft.replace(folder / (prefix + tally.blob().digest))
+    finally:
+        draft.unlink(missing_ok=True)
+    files.sync(folder)
+    return tally.blob()
 
 
 def read_chunks(path: Path) -> Iterator[bytes]:

@@ -71,7 +71,9 @@ class Algorithm(Section):
 
 
 class Transport(Section):
-    compression: Annotated[Literal["none"], _any_case] = Field("none", description='"none"')
+    compression: Annotated[Literal["none", "int8", "int4"], _any_case] = Field(
+        "none", description='"none", "int8" or "int4"'
+    )
 
 
 class Privacy(Section):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from fedstride.common import limits
-from fedstride.common.blobs import Bytes, Tally
+from fedstride.common.blobs import DIGEST, Bytes
 from fedstride.common.manifest import Manifest, Packing, Span
 from fedstride.common.numbers import is_floating, widen
 from fedstride.proto import federation_pb2 as pb
@@ -17,6 +17,8 @@ def report_defect(update: pb.Update, manifest: Manifest) -> str | None:
         return update.defect[: limits.REASON_LENGTH]
     if update.manifest_digest != manifest.digest:
         return "its tensors' names, shapes or dtypes are not the model's"
+    if update.HasField("residual") and not DIGEST.fullmatch(update.residual.digest):
+        return "its residual has no digest"
     if (examples := max(update.examples, update.test_examples)) > limits.EXAMPLES:
         return f"it claims {examples} examples; the limit is {limits.EXAMPLES}"
     if len(update.test) > limits.METRICS:
@@ -27,17 +29,16 @@ def report_defect(update: pb.Update, manifest: Manifest) -> str | None:
 
 
 class Inspection:
-    """Follows an update's chunks, for its digest and for values that the global does not hold."""
+    """Follows an update's chunks, for a NaN or an infinity that the global does not hold."""
 
     def __init__(self, packing: Packing, start: Path) -> None:
-        self.tally = Tally()
+        self._offset = 0
         self.defect: str | None = None
         self._packing, self._start = packing, start
 
     def add(self, chunk: Bytes) -> None:
-        offset = self.tally.size
-        self.tally.add(chunk)
-        for span in self._packing.spans_within(offset, self.tally.size):
+        offset, self._offset = self._offset, self._offset + len(chunk)
+        for span in self._packing.spans_within(offset, self._offset):
             if is_floating(span.dtype) and not self.defect:
                 piece = memoryview(chunk)[span.start - offset : span.stop - offset]
                 self.defect = self._new_infinity(span, piece)

@@ -43,6 +43,10 @@ def _resume(store: RunStore, job: Job, weights: Weights) -> Progress:
         )
     store.verified(progress.head.blob, f"the checkpoint of round {done}")
     store.verified(progress.frozen, "the frozen tensors")
+    if progress.residual:
+        store.verified(progress.residual, "the residual of compression")
+    if not all(step.difference.is_at(store.path(step.difference)) for step in progress.steps):
+        progress.steps = []  # workers can take the whole global
     log.info("resuming after round %d", done)
     for change in _changes(progress.job, job.model_dump()):
         log.warning("from round %d on, %s", done + 1, change)

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from fedstride.common.blobs import Blob
+from fedstride.proto import federation_pb2 as pb
 
 RECENT_CHECKPOINTS = 5
 
@@ -53,6 +54,24 @@ class Anchor(BaseModel):
     round: int
     """The round that started from it."""
     blob: Blob
+    residual: Blob | None = None
+    """The worker's own; only its name is kept here."""
+
+    def to_proto(self) -> pb.Anchor:
+        residual = self.residual.to_proto() if self.residual else None
+        return pb.Anchor(round=self.round, blob=self.blob.to_proto(), residual=residual)
+
+
+class Step(BaseModel):
+    """The compressed difference from one global to the next."""
+
+    base: Blob
+    difference: Blob
+    bits: int
+
+    def to_proto(self) -> pb.Step:
+        base, difference = self.base.to_proto(), self.difference.to_proto()
+        return pb.Step(base=base, difference=difference, bits=self.bits)
 
 
 class Member(BaseModel):
@@ -68,6 +87,9 @@ class Progress(BaseModel):
     frozen: Blob
     checkpoints: list[Checkpoint]
     """Oldest first. The last is the current global."""
+    steps: list[Step] = []
+    """Those that lead to the current global, as far back as they are smaller than it."""
+    residual: Blob | None = None
     members: dict[str, Member] = {}
     first_losses: dict[str, float] = {}
     """The untrained model's losses, against which divergence is judged."""
@@ -87,7 +109,18 @@ class Progress(BaseModel):
     def best(self) -> Checkpoint:
         return max(reversed(self.checkpoints), key=lambda checkpoint: checkpoint.merit or ())
 
-    def add(self, checkpoint: Checkpoint) -> None:
+    def offered(self) -> list[Blob]:
+        """What workers may download."""
+        return [self.head.blob, self.frozen, *(step.difference for step in self.steps)]
+
+    def blobs(self) -> list[Blob]:
+        kept = [*self.offered(), *(checkpoint.blob for checkpoint in self.checkpoints)]
+        return [*kept, self.residual] if self.residual else kept
+
+    def add(self, checkpoint: Checkpoint, step: Step | None, residual: Blob | None) -> None:
+        self.steps, self.residual = [*self.steps, step] if step else [], residual
+        while self.steps and sum(s.difference.size for s in self.steps) >= checkpoint.blob.size:
+            del self.steps[0]
         best = self.best
         self.checkpoints.append(checkpoint)
         older, recent = (

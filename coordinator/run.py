@@ -8,21 +8,24 @@ from typing import NoReturn
 import torch
 
 from fedstride.common import files
-from fedstride.common.blobs import Blob
+from fedstride.common.blobs import Blob, Bytes, read_chunks
+from fedstride.common.compression import Codec
 from fedstride.common.errors import Halted
 from fedstride.common.evaluation import weighted_means
 from fedstride.common.job import Job
 from fedstride.common.loading import build
 from fedstride.common.logs import log
 from fedstride.common.task import Task, overrides
+from fedstride.common.values import to_table
 from fedstride.common.weights import Weights
 from fedstride.coordinator.aggregate import Contribution, aggregate
 from fedstride.coordinator.divergence import Watch
 from fedstride.coordinator.holdout import Holdout
 from fedstride.coordinator.opening import open_run
-from fedstride.coordinator.progress import Anchor, Checkpoint, Line, Member
+from fedstride.coordinator.progress import Anchor, Checkpoint, Line, Member, Step
 from fedstride.coordinator.publish import publish
 from fedstride.coordinator.round import Round
+from fedstride.coordinator.spool import Intake
 from fedstride.coordinator.store import RunStore
 from fedstride.proto import federation_pb2 as pb
 
@@ -35,9 +38,12 @@ class Run:
         task, model = build(task_class, job)
         weights = Weights(model)
         self.manifest = weights.manifest
+        self.codec = Codec.named(job.transport.compression, self.manifest.moving)
         self.progress = open_run(store, job, weights)
         self.latest: Line | None = None
         self._recorded: list[Line] = []
+        self.recipe = to_table(job.recipe())
+        self._recipe_digest = Blob.of([self.recipe.SerializeToString()]).digest
         self._sites_evaluate = overrides(task, "test_data")
         self._watch = Watch(self.progress.first_losses)
         self._holdout = Holdout.of(task, weights, job, device, store.path(self.progress.frozen))
@@ -56,15 +62,15 @@ class Run:
 
     def assignment(self, round_: Round, name: str) -> pb.Assignment:
         progress = self.progress
-        assignment = pb.Assignment(
+        anchor = progress.members[name].anchor if name in progress.members else None
+        return pb.Assignment(
             ticket=self.ticket(round_, name),
             start=progress.head.blob.to_proto(),
             train=round_.trains,
             evaluate=self._sites_evaluate,
+            anchor=anchor.to_proto() if anchor else None,
+            steps=[step.to_proto() for step in progress.steps],
         )
-        if name in progress.members and (anchor := progress.members[name].anchor):
-            assignment.anchor.CopyFrom(pb.Anchor(round=anchor.round, blob=anchor.blob.to_proto()))
-        return assignment
 
     def ticket(self, round_: Round, name: str) -> pb.Ticket:
         return pb.Ticket(
@@ -72,11 +78,15 @@ class Run:
             lineage=self.progress.lineage,
             round=round_.number,
             attempt=round_.seats[name].attempt,
+            recipe=self._recipe_digest,
         )
 
     def offered(self, digest: str) -> Blob | None:
-        blobs = self.progress.head.blob, self.progress.frozen
-        return next((blob for blob in blobs if blob.digest == digest), None)
+        return next((blob for blob in self.progress.offered() if blob.digest == digest), None)
+
+    def intake(self, round_: Round, index: int) -> Intake:
+        start = self.store.path(self.progress.head.blob)
+        return Intake(self.spool_path(round_, index), self.manifest.moving, start, self.codec)
 
     def spool_path(self, round_: Round, index: int) -> Path:
         return self.store.state.spool / f"{self.progress.lineage}-{round_.number}-{index}"
@@ -147,15 +157,15 @@ class Run:
     def _advance(self, round_: Round, updates: dict[str, pb.Update]) -> None:
         progress = self.progress
         start = progress.head.blob
-        blob = self._next_global(round_, updates)
+        blob, step, residual = self._save(self._mean(round_, updates))
         holdout = self._score(blob, round_.number)
         if alarm := self._watch.alarm("holdout", _losses([holdout])):
             self.halt(round_, f"it diverged in round {round_.number}: {alarm}")
 
-        anchor = Anchor(round=round_.number, blob=start)
-        for name in updates:
-            progress.members[name].anchor = anchor
-        progress.add(Checkpoint(round=round_.number, blob=blob))
+        for name, update in updates.items():
+            owed = Blob.from_proto(update.residual) if update.HasField("residual") else None
+            progress.members[name].anchor = Anchor(round=round_.number, blob=start, residual=owed)
+        progress.add(Checkpoint(round=round_.number, blob=blob), step, residual)
         losses = weighted_means(({"": each.train_loss}, each.examples) for each in updates.values())
         opened, self._last_close = self._last_close, time.monotonic()
         line = Line(
@@ -175,8 +185,19 @@ class Run:
             progress.record(line)
             self._recorded.append(line)
 
-    def _next_global(self, round_: Round, updates: dict[str, pb.Update]) -> Blob:
-        members, start = self.progress.members, self.progress.head.blob
+    def _save(self, mean: Iterable[Bytes]) -> tuple[Blob, Step | None, Blob | None]:
+        """Under compression, the next global is as near the mean as one difference gets."""
+        store, base, residual = self.store, self.progress.head.blob, self.progress.residual
+        if not self.codec:
+            return store.put(mean), None, None
+        owed = store.path(residual) if residual else None
+        difference, residual = self.codec.encode(store.path(base), mean, owed, store.put)
+        step = Step(base=base, difference=store.put(difference), bits=self.codec.bits)
+        blob = store.put(self.codec.apply(store.path(base), store.path(step.difference)))
+        return blob, step, residual
+
+    def _mean(self, round_: Round, updates: dict[str, pb.Update]) -> Iterable[Bytes]:
+        members, start = self.progress.members, self.store.path(self.progress.head.blob)
         for name, update in updates.items():
             members[name].examples = update.examples
         contributions = [
@@ -185,15 +206,14 @@ class Run:
             if update.examples
         ]
         if contributions:
-            packing = self.manifest.moving
-            return self.store.put(aggregate(packing, self.store.path(start), contributions))
+            return aggregate(self.manifest.moving, start, contributions)
         sizes = [member.examples for member in members.values()]
         if not any(sizes) and (None not in sizes or round_.number == self.job.rounds):
             raise Halted(
                 "every site is empty, with no training examples",
                 "Check each worker's --data and the task's train_data().",
             )
-        return start
+        return read_chunks(start)
 
     def _score(self, blob: Blob, number: int) -> dict[str, float]:
         return self._holdout.score(self.store.path(blob), number) if self._holdout else {}

@@ -13,7 +13,6 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
 from fedstride.common.credentials import fingerprint
-from fedstride.common.values import to_table
 from fedstride.coordinator.authority import Authority
 from fedstride.coordinator.conductor import Conductor
 from fedstride.coordinator.gate import Abort, Caller, Context
@@ -31,7 +30,7 @@ class Service(FederationServicer):
         run = conductor.run
         self._welcome = pb.Welcome(
             run=run.progress.run,
-            recipe=to_table(run.job.recipe()),
+            recipe=run.recipe,
             manifest=run.manifest.to_proto(),
             frozen=run.progress.frozen.to_proto(),
             lease_seconds=run.job.workers.lease,

@@ -6,7 +6,9 @@ Nothing here is fsynced: a digest shows damage, and the worker can send its upda
 from pathlib import Path
 
 from fedstride.common import files
-from fedstride.common.blobs import CHUNK, read_chunks
+from fedstride.common.blobs import CHUNK, Tally, read_chunks
+from fedstride.common.compression import Codec
+from fedstride.common.manifest import Packing
 from fedstride.coordinator.inspection import Inspection
 
 
@@ -19,33 +21,49 @@ class Damaged(Exception):
 
 
 class Intake:
-    """One update on its way into the spool. It resumes after the last whole chunk there."""
+    """One update on its way into the spool. It resumes after the last whole chunk there.
 
-    def __init__(self, path: Path, size: int, inspection: Inspection) -> None:
-        self._path, self._size, self._inspection = path, size, inspection
-        with files.open_private(path, "ab") as file:
+    A compressed one is spooled as it came and then expanded, so that all else sees tensors.
+    """
+
+    def __init__(self, path: Path, packing: Packing, start: Path, codec: Codec | None) -> None:
+        self._path, self._start, self._codec = path, start, codec
+        self._arriving = path.with_suffix(".difference") if codec else path
+        self._size = codec.size if codec else packing.size
+        self._tally, self._inspection = Tally(), Inspection(packing, start)
+        with files.open_private(self._arriving, "ab") as file:
             held = file.tell()
-            self.resumed_at = size if held >= size else held - held % CHUNK
+            self.resumed_at = self._size if held >= self._size else held - held % CHUNK
             file.truncate(self.resumed_at)
-        for chunk in read_chunks(path):
-            inspection.add(chunk)
+        for chunk in read_chunks(self._arriving):
+            self._note(chunk)
 
     def add(self, chunk: bytes) -> None:
-        room = self._size - self._inspection.tally.size
+        room = self._size - self._tally.size
         if len(chunk) > room or not room:
             raise Defect(f"it has more bytes than the model's {self._size}")
         if len(chunk) != min(CHUNK, room):
             raise Defect(f"it has a chunk of {len(chunk)} bytes where {min(CHUNK, room)} belong")
-        self._inspection.add(chunk)
-        with files.open_private(self._path, "ab") as file:
+        self._note(chunk)
+        with files.open_private(self._arriving, "ab") as file:
             file.write(chunk)
 
     def close(self, size: int, digest: str) -> None:
-        received = self._inspection.tally.blob()
+        received = self._tally.blob()
         if not size == received.size == self._size:
             raise Defect(f"it has {received.size} bytes and claims {size}, not {self._size}")
         if received.digest != digest:
-            self._path.unlink()
+            self._arriving.unlink()
             raise Damaged if self.resumed_at else Defect("its digest does not match its bytes")
+        if self._codec:
+            with files.open_private(self._path, "wb") as file:
+                for piece in self._codec.apply(self._start, self._arriving):
+                    self._inspection.add(piece)
+                    file.write(piece)
         if self._inspection.defect:
             raise Defect(self._inspection.defect)
+
+    def _note(self, chunk: bytes) -> None:
+        self._tally.add(chunk)
+        if not self._codec:
+            self._inspection.add(chunk)

@@ -8,7 +8,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from fedstride.common import files
-from fedstride.common.blobs import Blob, Bytes, Tally
+from fedstride.common.blobs import Blob, Bytes, save
 from fedstride.common.errors import FedstrideError
 from fedstride.common.manifest import Manifest
 from fedstride.coordinator.layout import CoordinatorState
@@ -24,19 +24,7 @@ class RunStore:
         return self.state.checkpoints / blob.digest
 
     def put(self, pieces: Iterable[Bytes]) -> Blob:
-        tally = Tally()
-        draft = files.make_folder(self.state.checkpoints) / "draft"
-        try:
-            with files.open_private(draft, "wb") as file:
-                for piece in pieces:
-                    tally.add(piece)
-                    file.write(piece)
-            files.sync(draft)
-            draft.replace(self.path(tally.blob()))
-        finally:
-            draft.unlink(missing_ok=True)
-        files.sync(self.state.checkpoints)
-        return tally.blob()
+        return save(files.make_folder(self.state.checkpoints), pieces)
 
     def verified(self, blob: Blob, what: str) -> Path:
         if not blob.is_at(self.path(blob)):
@@ -63,8 +51,7 @@ class RunStore:
         """Make `progress` the truth, then bring the other files into line with it."""
         files.write_record(self.state.progress, progress)
         self._complete_metrics(progress)
-        kept = [progress.frozen, *(checkpoint.blob for checkpoint in progress.checkpoints)]
-        files.keep_only(self.state.checkpoints, {blob.digest for blob in kept})
+        files.keep_only(self.state.checkpoints, {blob.digest for blob in progress.blobs()})
 
     def checkpoint(self, progress: Progress, which: str) -> Checkpoint:
         """`which` is a round's number, "best" or "last"."""
@@ -87,7 +74,7 @@ class RunStore:
             progress.metrics_size = sum(map(len, itertools.islice(lines, target.round)))
         progress.checkpoints = [each for each in progress.checkpoints if each.round <= target.round]
         progress.lineage += 1
-        progress.dismissed = []
+        progress.dismissed, progress.steps, progress.residual = [], [], None
         for member in progress.members.values():
             member.anchor = None
         self.commit(progress)

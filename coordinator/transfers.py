@@ -12,9 +12,9 @@ from fedstride.common.blobs import CHUNK
 from fedstride.common.logs import log
 from fedstride.coordinator.conductor import Conductor
 from fedstride.coordinator.gate import Abort, Caller, Context
-from fedstride.coordinator.inspection import Inspection, report_defect
+from fedstride.coordinator.inspection import report_defect
 from fedstride.coordinator.round import Round
-from fedstride.coordinator.spool import Damaged, Defect, Intake
+from fedstride.coordinator.spool import Damaged, Defect
 from fedstride.coordinator.threads import in_thread
 from fedstride.proto import federation_pb2 as pb
 
@@ -67,18 +67,15 @@ class Transfers:
         return pb.Verdict(outcome=pb.Verdict.ACCEPTED)
 
     async def _spool(self, round_: Round, context: Context, caller: Caller) -> None:
-        run, packing = self._run, self._run.manifest.moving
-        inspection = Inspection(packing, run.store.path(run.progress.head.blob))
-        path = run.spool_path(round_, caller.index)
         # The grant comes before any chunk: gRPC would buffer those that we were not ready for.
         async with self._uploads:
-            intake = await in_thread(Intake, path, packing.size, inspection)
+            intake = await in_thread(self._run.intake, round_, caller.index)
             await _patiently(context.write(pb.UploadReply(grant=intake.resumed_at)))
             while (part := await _next_part(context, "chunk", "closing")).HasField("chunk"):
                 chunk = part.chunk
                 await in_thread(intake.add, chunk)
                 round_.bytes_up += len(chunk)
-            intake.close(part.closing.size, part.closing.digest)
+            await in_thread(intake.close, part.closing.size, part.closing.digest)
 
     def _reject(
         self, round_: Round, name: str, reason: str, report: pb.Update | None = None

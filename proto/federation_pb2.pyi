@@ -179,10 +179,13 @@ class Ticket(google.protobuf.message.Message):
     LINEAGE_FIELD_NUMBER: builtins.int
     ROUND_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
+    RECIPE_FIELD_NUMBER: builtins.int
     run: builtins.str
     lineage: builtins.int
     round: builtins.int
     attempt: builtins.int
+    recipe: builtins.str
+    """its digest, since a restart may change it within a round"""
     def __init__(
         self,
         *,
@@ -190,8 +193,9 @@ class Ticket(google.protobuf.message.Message):
         lineage: builtins.int = ...,
         round: builtins.int = ...,
         attempt: builtins.int = ...,
+        recipe: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "lineage", b"lineage", "round", b"round", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "lineage", b"lineage", "recipe", b"recipe", "round", b"round", "run", b"run"]) -> None: ...
 
 global___Ticket = Ticket
 
@@ -204,6 +208,7 @@ class Assignment(google.protobuf.message.Message):
     ANCHOR_FIELD_NUMBER: builtins.int
     TRAIN_FIELD_NUMBER: builtins.int
     EVALUATE_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
     train: builtins.bool
     evaluate: builtins.bool
     @property
@@ -216,6 +221,10 @@ class Assignment(google.protobuf.message.Message):
     def anchor(self) -> global___Anchor:
         """absent until one of this worker's updates has counted"""
 
+    @property
+    def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
+        """under compression, the way to `start` from recent globals"""
+
     def __init__(
         self,
         *,
@@ -224,11 +233,36 @@ class Assignment(google.protobuf.message.Message):
         anchor: global___Anchor | None = ...,
         train: builtins.bool = ...,
         evaluate: builtins.bool = ...,
+        steps: collections.abc.Iterable[global___Step] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["anchor", b"anchor", "start", b"start", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "evaluate", b"evaluate", "start", b"start", "ticket", b"ticket", "train", b"train"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "evaluate", b"evaluate", "start", b"start", "steps", b"steps", "ticket", b"ticket", "train", b"train"]) -> None: ...
 
 global___Assignment = Assignment
+
+@typing.final
+class Step(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BASE_FIELD_NUMBER: builtins.int
+    DIFFERENCE_FIELD_NUMBER: builtins.int
+    BITS_FIELD_NUMBER: builtins.int
+    bits: builtins.int
+    @property
+    def base(self) -> global___Blob: ...
+    @property
+    def difference(self) -> global___Blob: ...
+    def __init__(
+        self,
+        *,
+        base: global___Blob | None = ...,
+        difference: global___Blob | None = ...,
+        bits: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["base", b"base", "difference", b"difference"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["base", b"base", "bits", b"bits", "difference", b"difference"]) -> None: ...
+
+global___Step = Step
 
 @typing.final
 class Anchor(google.protobuf.message.Message):
@@ -236,17 +270,23 @@ class Anchor(google.protobuf.message.Message):
 
     ROUND_FIELD_NUMBER: builtins.int
     BLOB_FIELD_NUMBER: builtins.int
+    RESIDUAL_FIELD_NUMBER: builtins.int
     round: builtins.int
     @property
     def blob(self) -> global___Blob: ...
+    @property
+    def residual(self) -> global___Blob:
+        """as that round's update named it"""
+
     def __init__(
         self,
         *,
         round: builtins.int = ...,
         blob: global___Blob | None = ...,
+        residual: global___Blob | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["blob", b"blob"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blob", b"blob", "round", b"round"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["blob", b"blob", "residual", b"residual"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blob", b"blob", "residual", b"residual", "round", b"round"]) -> None: ...
 
 global___Anchor = Anchor
 
@@ -391,6 +431,7 @@ class Update(google.protobuf.message.Message):
     TEST_EXAMPLES_FIELD_NUMBER: builtins.int
     TEST_FIELD_NUMBER: builtins.int
     DEFECT_FIELD_NUMBER: builtins.int
+    RESIDUAL_FIELD_NUMBER: builtins.int
     manifest_digest: builtins.str
     examples: builtins.int
     first_loss: builtins.float
@@ -403,6 +444,10 @@ class Update(google.protobuf.message.Message):
     def ticket(self) -> global___Ticket: ...
     @property
     def test(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
+    @property
+    def residual(self) -> global___Blob:
+        """under compression: what the worker owes from now on, if this counts"""
+
     def __init__(
         self,
         *,
@@ -414,9 +459,10 @@ class Update(google.protobuf.message.Message):
         test_examples: builtins.int = ...,
         test: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         defect: builtins.str = ...,
+        residual: global___Blob | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defect", b"defect", "examples", b"examples", "first_loss", b"first_loss", "manifest_digest", b"manifest_digest", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["residual", b"residual", "ticket", b"ticket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["defect", b"defect", "examples", b"examples", "first_loss", b"first_loss", "manifest_digest", b"manifest_digest", "residual", b"residual", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
 
 global___Update = Update
 

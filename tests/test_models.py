@@ -5,15 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.federation import Federation
-from tests.support.tasks import Menagerie
-
-UNTOUCHED = (
-    "frozen unused unused_bf16 nothing mask mask_fp16 mask_bf16 large small unsigned eighth strided"
-)
-
-
-def bits(tensor):
-    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist()
+from tests.support.tasks import UNTOUCHED, Menagerie, bits
 
 
 def test_every_kind_of_tensor_comes_back_as_it_went_out(fed):
@@ -26,8 +18,8 @@ def test_every_kind_of_tensor_comes_back_as_it_went_out(fed):
     assert {name: (each.shape, each.dtype) for name, each in trained.items()} == forms
     model.load_state_dict(trained, strict=True)
     same = {name for name in trained if bits(trained[name]) == bits(initial[name])}
-    assert same - {"encode.bias"} == set(UNTOUCHED.split())  # BatchNorm cancels that bias
-    for name in set(UNTOUCHED.split()) - {"frozen"}:
+    assert same - {"encode.bias"} == UNTOUCHED  # BatchNorm cancels that bias
+    for name in UNTOUCHED - {"frozen"}:
         assert bits(trained[name]) == bits(Menagerie().state_dict()[name])
 
     assert torch.equal(trained["encode.weight"], trained["decode.weight"])

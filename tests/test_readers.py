@@ -13,7 +13,6 @@ from fedstride.common.blobs import CHUNK, Blob, rechunk
 from fedstride.common.errors import FedstrideError
 from fedstride.common.manifest import Manifest, Packing, TensorSpec
 from fedstride.common.weights import Weights
-from fedstride.coordinator.inspection import Inspection
 from fedstride.coordinator.spool import Damaged, Defect, Intake
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.store import GlobalStore
@@ -54,7 +53,7 @@ def new_folder(tmp_path_factory):
 
 def intake(folder):
     (folder / "global").write_bytes(DATA)
-    return Intake(folder / "spool", len(DATA), Inspection(PACKING, folder / "global"))
+    return Intake(folder / "spool", PACKING, folder / "global", None)
 
 
 @given(st.lists(st.sampled_from([0, 1, 7, CHUNK - 1, CHUNK, CHUNK + 1]), max_size=6))

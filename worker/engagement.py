@@ -7,6 +7,7 @@ import torch
 from pydantic import ValidationError
 
 from fedstride.common.blobs import Blob, map_file
+from fedstride.common.compression import Codec
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job import Recipe
 from fedstride.common.loading import build
@@ -34,6 +35,8 @@ class Engagement:
         manifest = self._weights.manifest
         if difference := manifest.difference(expected, "on this worker", "on the coordinator"):
             raise FedstrideError(f"This worker's model is not the coordinator's: {difference}.")
+        self.packing = manifest.moving
+        self.codec = Codec.named(recipe.transport.compression, self.packing)
         self.has_frozen = self._holds_frozen()
         self._has_trained = False
         site = Site(welcome.site.name, data, welcome.site.index, welcome.site.count)
@@ -64,7 +67,7 @@ class Engagement:
                 "back. Make it a buffer, with register_buffer, to have it averaged."
             )
         self._has_trained = True
-        return Parcel(update, list(self._weights.pack(self._weights.manifest.moving)))
+        return Parcel(update, list(self._weights.pack(self.packing)))
 
     def _holds_frozen(self) -> bool:
         return Blob.of(self._weights.pack(self._weights.manifest.frozen)) == self.frozen

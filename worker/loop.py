@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from fedstride.common import files
 from fedstride.common.blobs import Blob
@@ -18,7 +19,7 @@ from fedstride.worker.orders import Order, Withdrawn
 from fedstride.worker.outbox import Outbox, Parcel
 from fedstride.worker.store import GlobalStore
 from fedstride.worker.stride import Unstable
-from fedstride.worker.training import Anchor
+from fedstride.worker.supplies import Supplies
 from fedstride.worker.transfers import Transfers
 
 
@@ -91,24 +92,21 @@ class Worker:
         if parcel := self._outbox.find(key):
             return parcel
         self._outbox.clear()
-        start = Blob.from_proto(assignment.start)
-        anchors = [Blob.from_proto(assignment.anchor.blob)] if assignment.anchor.round else []
-        self._globals.keep_only([start, engagement.frozen, *anchors])
+        supplies = Supplies(
+            self._globals, assignment, partial(self._transfers.download, order=order)
+        )
         if not engagement.has_frozen:
             engagement.load_frozen(self._transfers.download(engagement.frozen, order))
-        path, began = self._transfers.download(start, order), time.monotonic()
-        parcel = engagement.work(assignment, path, self._anchor(assignment), order.check)
+        start, began = supplies.start(engagement.packing, engagement.frozen), time.monotonic()
+        parcel = engagement.work(assignment, start, supplies.anchor(), order.check)
+        if engagement.codec and parcel.tensors:
+            difference, residual = engagement.codec.encode(
+                start, parcel.tensors, supplies.residual(), supplies.save_residual
+            )
+            parcel.update.residual.CopyFrom(residual.to_proto())
+            parcel = Parcel(parcel.update, difference)
         self._outbox.put(key, parcel, time.monotonic() - began)
         return parcel
-
-    def _anchor(self, assignment: pb.Assignment) -> Anchor | None:
-        named, number = assignment.anchor, assignment.ticket.round
-        if not (named.round and assignment.train):
-            return None
-        if path := self._globals.find(Blob.from_proto(named.blob)):
-            return Anchor(path, gap=number - named.round)
-        log.warning("the anchor is damaged or missing, so round %d is plain training", number)
-        return None
 
 
 def _report(update: pb.Update, verdict: pb.Verdict, seconds: float) -> None:

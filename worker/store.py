@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from fedstride.common import files
-from fedstride.common.blobs import CHUNK, Blob, Tally, read_chunks
+from fedstride.common.blobs import CHUNK, Blob, Bytes, Tally, read_chunks, save
 from fedstride.common.errors import FedstrideError
 
 
@@ -19,10 +19,14 @@ class GlobalStore:
         self._flusher = ThreadPoolExecutor(1)
         self._flushes: list[Future[None]] = []
 
-    def find(self, blob: Blob) -> Path | None:
+    def find(self, blob: Blob, beside: Blob | None = None) -> Path | None:
         """Only if it is whole."""
-        path = self._folder / blob.digest
+        path = self._folder / (_prefix(beside) + blob.digest)
         return path if blob.is_at(path) else None
+
+    def put(self, pieces: Iterable[Bytes], beside: Blob | None = None) -> Blob:
+        """What is put `beside` a global is kept for as long as that global is."""
+        return save(self._folder, pieces, _prefix(beside))
 
     def obtain(self, blob: Blob, download: Callable[[int], Iterable[bytes]]) -> Path:
         """`download` gives the chunks from an offset. What it gave before it raised is kept."""
@@ -40,8 +44,10 @@ class GlobalStore:
 
     def keep_only(self, blobs: Iterable[Blob]) -> None:
         self.wait_until_durable()
-        names = {blob.digest + suffix for blob in blobs for suffix in ("", ".part")}
-        files.keep_only(self._folder, names)
+        digests = {blob.digest for blob in blobs}
+        for path in self._folder.iterdir():
+            if path.stem not in digests:
+                path.unlink()
 
     def _complete(self, part: Path, blob: Blob, download: Callable[[int], Iterable[bytes]]) -> bool:
         tally = Tally()
@@ -64,3 +70,7 @@ class GlobalStore:
                 "coordinator, which will check its own copy."
             )
         return False
+
+
+def _prefix(beside: Blob | None) -> str:
+    return f"{beside.digest}." if beside else ""

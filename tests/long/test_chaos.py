@@ -16,7 +16,7 @@ JOBS = [
     {"count": 3},
     {"count": 3, "algorithm": {"name": "fedavg"}},
     {"count": 4, "workers": {"per_round": 2}},
-    {"count": 2, "local": {"steps": 40}},
+    {"count": 3, "workers": {"per_round": 2}, "transport": {"compression": "int4"}},
     {"count": 3, "workers": {"lease": 2}},
 ]
 

@@ -192,6 +192,14 @@ class Menagerie(nn.Module):
         return outputs.square().mean() + sum(each.abs().float().sum() for each in extras)
 
 
+UNTOUCHED = {"frozen", "unused", "unused_bf16", "nothing", "mask", "mask_fp16", "mask_bf16"}
+UNTOUCHED |= {"large", "small", "unsigned", "eighth", "strided"}
+
+
+def bits(tensor):
+    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist()
+
+
 class Zoo(Net):
     def model(self):
         return Menagerie()

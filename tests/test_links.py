@@ -10,7 +10,7 @@ from tests.support.federation import Federation, free_port
 def test_transfers_resume_where_they_broke(fed, proxy, undisturbed, direction):
     # No connection lives to carry the model's 2.3 chunks, so starting again would never end.
     proxy.cut_after = {direction: CHUNK * 7 // 4}
-    proxy.bytes_per_second = 8e6
+    proxy.bytes_per_second = 16e6
     coordinator, workers = fed.standard_job(lease=30).coordinator(), fed.workers()
     for process in (coordinator, *workers):
         process.succeeds()
@@ -34,7 +34,7 @@ def test_a_stalled_link_is_given_up_and_made_again(fed, proxy, undisturbed):
 
 
 def test_a_slow_link_costs_no_lease(fed, proxy):
-    proxy.delay, proxy.bytes_per_second = 0.05, 8e5  # so each transfer outlasts the lease
+    proxy.delay, proxy.bytes_per_second = 0.05, 16e5  # so each transfer outlasts the lease
     fed.job("Bowl", 1, 2, options={"width": 300_000}, workers={"lease": 2, "quorum": 1})
     coordinator, _ = fed.coordinator(), fed.workers()
     coordinator.succeeds()

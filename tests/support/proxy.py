@@ -12,7 +12,7 @@ class Proxy:
     def __init__(self, target_port):
         self.delay = 0.0
         self.bytes_per_second = None
-        """For each direction of each connection."""
+        """For each direction, shared by all connections."""
         self.cut_after = {}
         """Bytes that a connection may carry in a direction."""
         self.idle_limit = None
@@ -20,6 +20,7 @@ class Proxy:
         self.carried = {"up": 0, "down": 0}
         self.connections = self.cuts = self.writes = 0
         self._target_port, self._writers = target_port, set()
+        self._busy_until = {"up": 0.0, "down": 0.0}
         self._loop = asyncio.new_event_loop()
         self._flowing = asyncio.Event()
         self._flowing.set()
@@ -68,7 +69,7 @@ class Proxy:
                 ends = ("up", from_worker, to_hub), ("down", from_hub, to_worker)
                 for direction, reader, writer in ends:
                     line = asyncio.Queue(8)
-                    pumps.append(asyncio.create_task(self._read(reader, line)))
+                    pumps.append(asyncio.create_task(self._read(direction, reader, line)))
                     pumps.append(asyncio.create_task(self._write(direction, line, writer, active)))
                 await asyncio.wait(pumps[1::2], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -78,20 +79,21 @@ class Proxy:
             for writer in writers:
                 writer.close()
 
-    async def _read(self, reader, line):
+    async def _read(self, direction, reader, line):
         with suppress(OSError):
             while data := await reader.read(1 << 16):
-                await line.put((time.monotonic(), data))
+                sent = max(self._busy_until[direction], time.monotonic())
+                sent += len(data) / self.bytes_per_second if self.bytes_per_second else 0
+                self._busy_until[direction] = sent
+                await line.put((sent + self.delay, data))
         await line.put((0, b""))
 
     async def _write(self, direction, line, writer, active):
-        passed, busy_until = 0, 0.0
+        passed = 0
         with suppress(OSError):
             while (item := await line.get())[1]:
                 arrived, data = item
-                busy_until = max(busy_until, arrived)
-                busy_until += len(data) / self.bytes_per_second if self.bytes_per_second else 0
-                await asyncio.sleep(busy_until + self.delay - time.monotonic())
+                await asyncio.sleep(arrived - time.monotonic())
                 await self._flowing.wait()
                 passed += len(data)
                 is_forgotten = self.idle_limit and arrived - active[0] > self.idle_limit

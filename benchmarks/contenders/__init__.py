@@ -1,0 +1,1 @@
+"""One file a contender, each with `measure(work, folder) -> Measurement`."""

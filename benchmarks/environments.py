@@ -1,0 +1,49 @@
+"""Installs each peer in its own virtual environment: `python -m benchmarks.environments`."""
+
+import argparse
+import subprocess
+import venv
+from pathlib import Path
+
+DEFAULT_FOLDER = Path("build/bench")
+TORCH = "torch==2.13.0"
+REQUIREMENTS = {
+    "flower": ["flwr==1.42.0", TORCH],
+    "nvflare": ["nvflare==2.9.0", TORCH],
+}
+
+
+def python(peer: str, folder: Path) -> Path:
+    return folder.absolute() / peer / "bin" / "python"
+
+
+def is_installed(peer: str, folder: Path) -> bool:
+    stamp = _stamp(peer, folder)
+    return stamp.exists() and stamp.read_text().split() == REQUIREMENTS[peer]
+
+
+def install(peer: str, folder: Path) -> None:
+    if is_installed(peer, folder):
+        return
+    print(f"Installing {' '.join(REQUIREMENTS[peer])} in {folder / peer}", flush=True)
+    venv.create(folder / peer, clear=True, symlinks=True, with_pip=True)
+    pip = [str(python(peer, folder)), "-m", "pip", "--disable-pip-version-check", "--quiet"]
+    subprocess.run([*pip, "install", *REQUIREMENTS[peer]], check=True)
+    # Written last, so that an interrupted install is done again.
+    _stamp(peer, folder).write_text("\n".join(REQUIREMENTS[peer]) + "\n")
+
+
+def _stamp(peer: str, folder: Path) -> Path:
+    return folder / peer / "installed.txt"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
+    folder = parser.parse_args().folder
+    for peer in REQUIREMENTS:
+        install(peer, folder)
+
+
+if __name__ == "__main__":
+    main()

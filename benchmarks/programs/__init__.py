@@ -1,0 +1,1 @@
+"""What the contenders run as separate processes, each in its own environment."""

@@ -1,0 +1,35 @@
+"""Rounds on models of other shapes, beside the floor: `python -m benchmarks.shapes [SHAPE...]`."""
+
+import sys
+from statistics import median
+
+from benchmarks.contenders import fedstride, floor
+from benchmarks.environments import DEFAULT_FOLDER
+from benchmarks.report import table
+from benchmarks.work import Work
+
+CASES = {
+    "5000-tiny": ("tiny", Work(5.12, workers=4, rounds=12)),
+    "one-tensor": ("single", Work(45, workers=4, rounds=12)),
+    "bf16": ("bf16", Work(45, workers=4, rounds=12)),
+    "resnet18": ("resnet18", Work(46.8, workers=4, rounds=12)),
+    "gpt2": ("gpt2", Work(497.8, workers=4, rounds=4)),
+    "one-3GB-tensor": ("single", Work(3000, workers=2, rounds=3)),
+}
+
+
+def main() -> None:
+    rows = []
+    for name in sys.argv[1:] or CASES:
+        shape, work = CASES[name]
+        ours = fedstride.measure(work, DEFAULT_FOLDER, shape=shape)
+        seconds = median(ours.round_seconds)
+        bare = median(floor.measure(work, DEFAULT_FOLDER, durable=True).round_seconds)
+        memory = ours.coordinator_peak_mb, ours.worker_peak_mb
+        rows.append([name, work.name, seconds, bare, f"{seconds / bare:.2f}x", *memory])
+    titles = "Model", "Work", "Seconds", "Durable floor", "Ratio", "Coordinator MB", "Worker MB"
+    print(table(titles, rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -65,16 +65,21 @@ class Tally:
 
 def rechunk(pieces: Iterable[Bytes]) -> Iterator[bytes]:
     """The same bytes in chunks of exactly CHUNK, but for the last."""
+    return map(b"".join, regroup(pieces))
+
+
+def regroup(pieces: Iterable[Bytes]) -> Iterator[list[memoryview]]:
+    """The pieces of each of those chunks, with no copy."""
     held: list[memoryview] = []
     room = CHUNK
     for piece in (memoryview(each) for each in pieces):
         while len(piece) >= room:
-            yield b"".join([*held, piece[:room]])
+            yield [*held, piece[:room]]
             held, piece, room = [], piece[room:], CHUNK
         held.append(piece)
         room -= len(piece)
     if room < CHUNK:
-        yield b"".join(held)
+        yield held
 
 
 def save(folder: Path, pieces: Iterable[Bytes], prefix: str = "") -> Blob:
@@ -82,9 +87,11 @@ def save(folder: Path, pieces: Iterable[Bytes], prefix: str = "") -> Blob:
     tally, draft = Tally(), folder / "draft"
     try:
         with files.open_private(draft, "wb") as file:
+            flusher = files.Flusher(draft)
             for piece in pieces:
                 tally.add(piece)
-                file.write(piece)
+                flusher.note(file.write(piece))
+        flusher.wait()
         files.sync(draft)
         draft.replace(folder / (prefix + tally.blob().digest))
     finally:

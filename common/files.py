@@ -3,6 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -12,6 +13,8 @@ from pydantic import BaseModel, ValidationError
 from fedstride.common.errors import FedstrideError
 
 Record = TypeVar("Record", bound=BaseModel)
+
+in_background = ThreadPoolExecutor(2, "disk").submit
 
 
 @contextmanager
@@ -33,14 +36,35 @@ def open_private(path: Path, mode: str) -> Iterator[BinaryIO]:
         yield file  # type: ignore[misc]
 
 
-def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        with naming(path):
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def sync(*paths: Path) -> None:
+    """Flush files, or folders' lists of names, to the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            with naming(path):
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class Flusher:
+    """Flushes a file on another thread as it grows, so that the last flush has little left."""
+
+    _EVERY = 8 << 20
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._unflushed = path, 0
+        self._flush: Future[None] | None = None
+
+    def note(self, written: int) -> None:
+        self._unflushed += written
+        if self._unflushed >= self._EVERY and not (self._flush and not self._flush.done()):
+            self.wait()
+            self._unflushed, self._flush = 0, in_background(sync, self._path)
+
+    def wait(self) -> None:
+        if self._flush:
+            self._flush.result()
 
 
 @contextmanager

@@ -67,11 +67,13 @@ class Packing:
         *self.offsets, self.size = itertools.accumulate(
             (spec.size for spec in self.tensors), initial=0
         )
+        kinds = itertools.groupby(self.tensors, lambda spec: (spec.dtype, spec.role))
+        self.groups = [list(group) for _, group in kinds]
         self.spans: list[Span] = []
         start = 0
-        for kind, group in itertools.groupby(self.tensors, lambda spec: (spec.dtype, spec.role)):
+        for group in self.groups:
             stop = start + sum(spec.size for spec in group)
-            self.spans.append(Span(*kind, start, stop))
+            self.spans.append(Span(group[0].dtype, group[0].role, start, stop))
             start = stop
 
     def spans_within(self, start: int, stop: int) -> Iterator[Span]:

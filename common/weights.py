@@ -1,5 +1,6 @@
 """Moves a model's tensors to and from their packed bytes."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from fedstride.common.blobs import Bytes
 from fedstride.common.errors import FedstrideError
-from fedstride.common.manifest import ITEM_SIZES, Manifest, Packing, Role, TensorSpec
+from fedstride.common.manifest import Manifest, Packing, Role, TensorSpec
 
 
 class Weights:
@@ -19,18 +20,27 @@ class Weights:
         self.manifest = Manifest(_describe(self._state))
         own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         self._has_derived_state = not all(id(tensor) in own for tensor in self._state.values())
+        self._footprint = _footprint(self._state)
+        self._memory: dict[Packing, list[memoryview | None]] = {}
+        self._defect: str | None = None
 
     def refresh(self) -> str | None:
         """Find the tensors again, since a forward pass may replace them. Says what changed form."""
         state = self.model.state_dict(keep_vars=True)
-        self._state.update(state)
-        described = _describe(state)
-        if described == self.manifest.tensors:
-            return None
-        # A parameter that was frozen along the way can still travel.
-        trainable = {spec.names for spec in self.manifest.tensors if spec.role == "trainable"}
-        now = (s._replace(role="trainable") if s.names in trainable else s for s in described)
-        return Manifest(tuple(now)).difference(self.manifest, "after training", "in the global")
+        if (footprint := _footprint(state)) != self._footprint:
+            self._state.update(state)
+            self._footprint, self._memory = footprint, {}
+            # A parameter that was frozen along the way can still travel.
+            trainable = {spec.names for spec in self.manifest.tensors if spec.role == "trainable"}
+            now = tuple(
+                spec._replace(role="trainable") if spec.names in trainable else spec
+                for spec in _describe(state)
+            )
+            self._defect = None
+            if now != self.manifest.tensors:
+                places = "after training", "in the global"
+                self._defect = Manifest(now).difference(self.manifest, *places)
+        return self._defect
 
     def __getitem__(self, name: str) -> Tensor:
         tensor: Tensor = self._state[name]
@@ -38,38 +48,75 @@ class Weights:
 
     def pack(self, packing: Packing) -> Iterator[Bytes]:
         """Each tensor's bytes, with no copy where it is contiguous and on the CPU."""
-        for spec in packing.tensors:
-            tensor = self._state[spec.name].detach().cpu().resolve_conj().contiguous()
-            # A tensor of one element counts as contiguous whatever its stride.
-            flat = tensor.as_strided((tensor.numel(),), (1,))
-            yield flat.view(torch.uint8).numpy().data
+        for spec, memory in zip(packing.tensors, self._memory_of(packing), strict=True):
+            yield memory or _bytes(self[spec.name].cpu().resolve_conj().contiguous())
 
     @torch.no_grad()
     def load(self, packing: Packing, data: memoryview) -> None:
-        tensors = unpack(packing, data)
         if self._has_derived_state:  # only the model's own hooks know where it belongs
+            tensors = unpack(packing, data)
             named = {name: tensors[spec.name] for spec in packing.tensors for name in spec.names}
             self.model.load_state_dict(self._state | named)
             return
-        for name, tensor in tensors.items():
-            own = self._state[name]
+        elsewhere = []
+        places = zip(packing.tensors, packing.offsets, self._memory_of(packing), strict=True)
+        for spec, offset, memory in places:
+            if memory:
+                memory[:] = data[offset : offset + len(memory)]
+            else:
+                elsewhere.append(spec.name)
+        tensors = unpack(packing, data) if elsewhere else {}
+        for name in elsewhere:
+            own, tensor = self[name], tensors[name]
             if own.shape == tensor.shape and own.dtype == tensor.dtype:
                 own.copy_(tensor)
             else:  # an earlier round's training spoiled it, and that update was rejected
                 own.data = tensor.to(own.device, copy=True)
 
+    def _memory_of(self, packing: Packing) -> list[memoryview | None]:
+        """Each tensor's own bytes, where they lie just as in the packing."""
+
+        def is_plain(spec: TensorSpec, tensor: Tensor) -> bool:
+            as_described = tensor.shape == spec.shape and _dtype(tensor) == spec.dtype
+            return (
+                as_described and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj()
+            )
+
+        if packing not in self._memory:
+            self._memory[packing] = [
+                _bytes(self[spec.name]) if is_plain(spec, self[spec.name]) else None
+                for spec in packing.tensors
+            ]
+        return self._memory[packing]
+
 
 def unpack(packing: Packing, data: memoryview) -> dict[str, Tensor]:
     """Views of `data`, by each tensor's first name."""
     tensors = {}
-    for spec, offset in zip(packing.tensors, packing.offsets, strict=True):
-        dtype = getattr(torch, spec.dtype)
-        if count := spec.size // ITEM_SIZES[spec.dtype]:
-            flat = torch.frombuffer(data, dtype=dtype, count=count, offset=offset)
-            tensors[spec.name] = flat.view(spec.shape)
-        else:
-            tensors[spec.name] = torch.empty(spec.shape, dtype=dtype)
+    for span, specs in zip(packing.spans, packing.groups, strict=True):
+        dtype, piece = getattr(torch, span.dtype), data[span.start : span.stop]
+        flat = torch.frombuffer(piece, dtype=dtype) if piece else torch.empty(0, dtype=dtype)
+        parts = flat.split([math.prod(spec.shape) for spec in specs])
+        for spec, part in zip(specs, parts, strict=True):
+            tensors[spec.name] = part if len(spec.shape) == 1 else part.view(spec.shape)
     return tensors
+
+
+def _bytes(contiguous: Tensor) -> memoryview:
+    # A tensor of one element counts as contiguous whatever its stride.
+    flat = contiguous.detach().as_strided((contiguous.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _footprint(state: dict[str, Tensor]) -> list[object]:
+    return [
+        (name, id(each), each.data_ptr(), each.shape, each.stride(), each.dtype, each.requires_grad)
+        for name, each in state.items()
+    ]
 
 
 def _describe(state: dict[str, Tensor]) -> tuple[TensorSpec, ...]:
@@ -81,7 +128,7 @@ def _describe(state: dict[str, Tensor]) -> tuple[TensorSpec, ...]:
     return tuple(
         TensorSpec(
             tuple(names),
-            str(state[names[0]].dtype).removeprefix("torch."),
+            _dtype(state[names[0]]),
             tuple(state[names[0]].shape),
             _role([state[name] for name in names]),
         )

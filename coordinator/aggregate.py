@@ -1,7 +1,9 @@
 """Makes the next global from the spooled updates, a block at a time and in a fixed order."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ import numpy as np
 from fedstride.common.manifest import ITEM_SIZES, Packing, Span
 from fedstride.common.numbers import Array, is_floating, narrow, widen
 
-BLOCK = 1 << 18  # bytes: small enough that a sum stays in the processor's cache
+BLOCK = 1 << 20  # bytes: small enough that a sum stays in the processor's cache
 
 
 class Contribution(NamedTuple):
@@ -28,13 +30,31 @@ def aggregate(
     try:
         for path in (start, *(update.path for update in updates)):
             descriptors.append(os.open(path, os.O_RDONLY))
-        for offset in range(0, packing.size, BLOCK):
-            for span in packing.spans_within(offset, offset + BLOCK):
-                block = _Block(span, descriptors[0], descriptors[1:])
-                yield _mean(block, shares) if is_floating(span.dtype) else _maximum(block)
+
+        def combine(span: Span) -> memoryview:
+            block = _Block(span, descriptors[0], descriptors[1:])
+            return _mean(block, shares) if is_floating(span.dtype) else _maximum(block)
+
+        offsets = range(0, packing.size, BLOCK)
+        spans = [
+            span for offset in offsets for span in packing.spans_within(offset, offset + BLOCK)
+        ]
+        yield from _ahead(combine, spans) if len(offsets) > 1 else map(combine, spans)
     finally:
         for descriptor in descriptors:
             os.close(descriptor)
+
+
+def _ahead(combine: Callable[[Span], memoryview], spans: list[Span]) -> Iterator[memoryview]:
+    """`map`, on threads that stay only a few blocks ahead of the reader."""
+    threads = min(os.cpu_count() or 1, 4)
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[memoryview]] = deque()
+        for span in spans:
+            pending.append(pool.submit(combine, span))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
 
 class _Block:

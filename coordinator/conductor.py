@@ -67,8 +67,8 @@ class Conductor:
 
         decision = await self._until(advance)
         self._tell(round_.unanswered)
+        await self.gate.end_transfers(told - round_.accepted.keys() - round_.rejected.keys())
         for name in round_.unanswered:
-            self.gate.end_transfers(name)
             log.warning(
                 "round %d went on without %s (%s)",
                 number,

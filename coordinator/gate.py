@@ -1,10 +1,11 @@
 """Every call passes here: who is calling, whether they still may, and how often."""
 
 import asyncio
+import itertools
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
@@ -54,12 +55,16 @@ class Gate:
         self._allowances: dict[str, tuple[float, float]] = {}
 
     async def serve(
-        self, method: str, context: Context, body: Callable[[Caller], Coroutine[Any, Any, Result]]
+        self,
+        method: str,
+        body: Callable[[Any, Context, Caller], Coroutine[Any, Any, Result]],
+        request: Any,
+        context: Context,
     ) -> Result:
         try:
             caller = self._identify(context, enrolling=method == "Enrol")
             self.charge(caller)
-            return await self._run(method, caller, body)
+            return await self._run(method, caller, partial(body, request, context))
         except Refused as refusal:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
         except Abort as abort:
@@ -81,10 +86,14 @@ class Gate:
         """New work earns new calls, however quick the rounds are."""
         self._allowances.pop(self._sites.entries[index].key or "", None)
 
-    def end_transfers(self, name: str) -> None:
-        for method in ("Download", "Upload"):
-            if call := self._calls.get((name, method)):
-                call.end(grpc.StatusCode.FAILED_PRECONDITION, "the round has closed")
+    async def end_transfers(self, names: Iterable[str]) -> None:
+        """Returns once none of them can touch the spool."""
+        slots = itertools.product(names, ("Download", "Upload"))
+        calls = [self._calls[slot] for slot in slots if slot in self._calls]
+        for call in calls:
+            call.end(grpc.StatusCode.FAILED_PRECONDITION, "the round has closed")
+        if calls:
+            await asyncio.wait([call.task for call in calls])
 
     def end_revoked(self) -> None:
         """TLS has no revocation list here, and open connections would outlive one anyway."""

@@ -8,6 +8,7 @@ from typing import NoReturn
 import torch
 
 from fedstride.common import files
+from fedstride.common.arrival import Spares
 from fedstride.common.blobs import Blob, Bytes, read_chunks
 from fedstride.common.compression import Codec
 from fedstride.common.errors import Halted
@@ -51,6 +52,7 @@ class Run:
             scores = self._score(self.progress.head.blob, 0)
             self._watch.calibrate("holdout", _losses([scores]))
         files.make_folder(store.state.spool)
+        self._spares = Spares()
         store.commit(self.progress)
         self._last_close = time.monotonic()
 
@@ -86,7 +88,9 @@ class Run:
 
     def intake(self, round_: Round, index: int) -> Intake:
         start = self.store.path(self.progress.head.blob)
-        return Intake(self.spool_path(round_, index), self.manifest.moving, start, self.codec)
+        return Intake(
+            self.spool_path(round_, index), self.manifest.moving, start, self.codec, self._spares
+        )
 
     def spool_path(self, round_: Round, index: int) -> Path:
         return self.store.state.spool / f"{self.progress.lineage}-{round_.number}-{index}"
@@ -100,7 +104,7 @@ class Run:
         if round_.trains:
             self._advance(round_, updates)
         self.commit()
-        files.keep_only(self.store.state.spool, set())
+        self._spares.restock(self.store.state.spool.iterdir())
 
     def halt(self, round_: Round, reason: str, *, head_is_sound: bool = True) -> NoReturn:
         """Publish the last good global, and stop with advice."""
@@ -128,6 +132,7 @@ class Run:
             log.info("round %d/%d: %s", self.latest.round, self.job.rounds, self.latest.summary())
 
     def publish(self, checkpoint: Checkpoint) -> None:
+        files.keep_only(self.store.state.spool, set())
         publish(self.store, self.progress, checkpoint, self.store.state.model)
 
     def _update_members(self, members: dict[str, int]) -> None:

@@ -16,7 +16,6 @@ from fedstride.coordinator.layout import CoordinatorState
 from fedstride.coordinator.sites import Sites
 from fedstride.coordinator.status import Status
 from fedstride.coordinator.store import RunStore
-from fedstride.proto.federation_pb2_grpc import add_FederationServicer_to_server
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ async def _serve(
     run = Run(job, find_task(job.task, folder), RunStore(state), device)
     conductor = Conductor(run, Sites(state))
     reporter = Reporter(conductor, watch)
-    add_FederationServicer_to_server(Service(conductor, authority), server)
+    server.add_generic_rpc_handlers([Service(conductor, authority).handler()])
     # Started first, so that a resumed round is open before any worker asks for it.
     conducting = asyncio.create_task(conductor.conduct())
     async with AsyncExitStack() as stack:

@@ -13,16 +13,16 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
 from fedstride.common.credentials import fingerprint
+from fedstride.common.framing import SERVICE, reader
 from fedstride.coordinator.authority import Authority
 from fedstride.coordinator.conductor import Conductor
 from fedstride.coordinator.gate import Abort, Caller, Context
 from fedstride.coordinator.threads import in_thread
 from fedstride.coordinator.transfers import Transfers
 from fedstride.proto import federation_pb2 as pb
-from fedstride.proto.federation_pb2_grpc import FederationServicer
 
 
-class Service(FederationServicer):
+class Service:
     def __init__(self, conductor: Conductor, authority: Authority) -> None:
         self._conductor, self._authority = conductor, authority
         self._serve = conductor.gate.serve
@@ -36,25 +36,37 @@ class Service(FederationServicer):
             lease_seconds=run.job.workers.lease,
         )
 
-    async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.Certificate:
-        return await self._serve("Enrol", context, partial(self._enrol, request))
+    def handler(self) -> grpc.GenericRpcHandler:
+        """In place of the generated one, since transfers frame their own chunks."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Enrol": grpc.unary_unary_rpc_method_handler(
+                partial(self._serve, "Enrol", self._enrol),
+                pb.EnrolRequest.FromString,
+                pb.Certificate.SerializeToString,
+            ),
+            "Attend": grpc.stream_stream_rpc_method_handler(
+                partial(self._serve, "Attend", self._attend),
+                pb.Heartbeat.FromString,
+                pb.Directive.SerializeToString,
+            ),
+            "Download": grpc.unary_stream_rpc_method_handler(
+                partial(self._serve, "Download", self._transfers.download),
+                pb.DownloadRequest.FromString,
+            ),
+            "Upload": grpc.stream_stream_rpc_method_handler(
+                partial(self._serve, "Upload", self._transfers.upload),
+                reader(pb.UploadPart),
+                pb.UploadReply.SerializeToString,
+            ),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    # These three stream through their context, which the generated types do not foresee.
-    async def Attend(self, _: Any, context: Context) -> None:  # type: ignore[override]
-        await self._serve("Attend", context, partial(self._attend, context))
-
-    async def Download(self, request: pb.DownloadRequest, context: Context) -> None:  # type: ignore[override]
-        await self._serve("Download", context, partial(self._transfers.download, request, context))
-
-    async def Upload(self, _: Any, context: Context) -> None:  # type: ignore[override]
-        await self._serve("Upload", context, partial(self._transfers.upload, context))
-
-    async def _enrol(self, request: pb.EnrolRequest, caller: Caller) -> pb.Certificate:
+    async def _enrol(self, request: pb.EnrolRequest, _: Context, caller: Caller) -> pb.Certificate:
         key, sites = _requested_key(request.signing_request), self._conductor.sites
         await in_thread(sites.enrol, caller.index, caller.key, fingerprint(key))
         return self._certify(caller, key)
 
-    async def _attend(self, context: Context, caller: Caller) -> None:
+    async def _attend(self, _: object, context: Context, caller: Caller) -> None:
         attendees = self._conductor.attendees
         changed = attendees[caller.name] = asyncio.Event()
         self._conductor.hear(caller, pb.Heartbeat())

@@ -6,7 +6,8 @@ Nothing here is fsynced: a digest shows damage, and the worker can send its upda
 from pathlib import Path
 
 from fedstride.common import files
-from fedstride.common.blobs import CHUNK, Tally, read_chunks
+from fedstride.common.arrival import Arrival, Spares
+from fedstride.common.blobs import CHUNK, Bytes
 from fedstride.common.compression import Codec
 from fedstride.common.manifest import Packing
 from fedstride.coordinator.inspection import Inspection
@@ -21,49 +22,49 @@ class Damaged(Exception):
 
 
 class Intake:
-    """One update on its way into the spool. It resumes after the last whole chunk there.
+    """One update on its way into the spool.
 
     A compressed one is spooled as it came and then expanded, so that all else sees tensors.
     """
 
-    def __init__(self, path: Path, packing: Packing, start: Path, codec: Codec | None) -> None:
+    def __init__(
+        self, path: Path, packing: Packing, start: Path, codec: Codec | None, spares: Spares
+    ) -> None:
         self._path, self._start, self._codec = path, start, codec
-        self._arriving = path.with_suffix(".difference") if codec else path
         self._size = codec.size if codec else packing.size
-        self._tally, self._inspection = Tally(), Inspection(packing, start)
-        with files.open_private(self._arriving, "ab") as file:
-            held = file.tell()
-            self.resumed_at = self._size if held >= self._size else held - held % CHUNK
-            file.truncate(self.resumed_at)
-        for chunk in read_chunks(self._arriving):
-            self._note(chunk)
+        self._inspection = Inspection(packing, start)
+        arriving = path.with_suffix(".difference") if codec else path
+        self.arrival = Arrival(arriving, self._size, spares, self._inspect_as_it_comes)
 
-    def add(self, chunk: bytes) -> None:
-        room = self._size - self._tally.size
+    def add(self, chunk: Bytes) -> None:
+        room = self._size - self.arrival.tally.size
         if len(chunk) > room or not room:
             raise Defect(f"it has more bytes than the model's {self._size}")
         if len(chunk) != min(CHUNK, room):
             raise Defect(f"it has a chunk of {len(chunk)} bytes where {min(CHUNK, room)} belong")
-        self._note(chunk)
-        with files.open_private(self._arriving, "ab") as file:
-            file.write(chunk)
+        self._inspect_as_it_comes(chunk)
+        self.arrival.add(chunk)
 
     def close(self, size: int, digest: str) -> None:
-        received = self._tally.blob()
+        self.arrival.settle()
+        received = self.arrival.tally.blob()
         if not size == received.size == self._size:
             raise Defect(f"it has {received.size} bytes and claims {size}, not {self._size}")
         if received.digest != digest:
-            self._arriving.unlink()
-            raise Damaged if self.resumed_at else Defect("its digest does not match its bytes")
+            self.arrival.path.unlink()
+            raise (
+                Damaged
+                if self.arrival.resumed_at
+                else Defect("its digest does not match its bytes")
+            )
         if self._codec:
             with files.open_private(self._path, "wb") as file:
-                for piece in self._codec.apply(self._start, self._arriving):
+                for piece in self._codec.apply(self._start, self.arrival.path):
                     self._inspection.add(piece)
                     file.write(piece)
         if self._inspection.defect:
             raise Defect(self._inspection.defect)
 
-    def _note(self, chunk: bytes) -> None:
-        self._tally.add(chunk)
+    def _inspect_as_it_comes(self, chunk: Bytes) -> None:
         if not self._codec:
             self._inspection.add(chunk)

@@ -1,14 +1,15 @@
 """Globals down and updates up, a chunk at a time, resumable from any chunk."""
 
 import asyncio
-import os
 from collections.abc import Awaitable
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import grpc
 
 from fedstride.common import limits
-from fedstride.common.blobs import CHUNK
+from fedstride.common.blobs import CHUNK, Blob, map_file
+from fedstride.common.framing import frame
 from fedstride.common.logs import log
 from fedstride.coordinator.conductor import Conductor
 from fedstride.coordinator.gate import Abort, Caller, Context
@@ -26,6 +27,7 @@ class Transfers:
     def __init__(self, conductor: Conductor) -> None:
         self._conductor, self._run = conductor, conductor.run
         self._downloads = asyncio.Semaphore(limits.TRANSFERS)
+        self._maps: WeakValueDictionary[Blob, memoryview] = WeakValueDictionary()
         self._uploads = asyncio.Semaphore(limits.TRANSFERS)
 
     async def download(self, request: pb.DownloadRequest, context: Context, caller: Caller) -> None:
@@ -33,19 +35,26 @@ class Transfers:
             round_, blob = self._conductor.round, self._run.offered(request.digest)
             if not (round_ and round_.wants(caller.name) and blob):
                 raise Abort(grpc.StatusCode.FAILED_PRECONDITION, "your assignment does not name it")
-            with self._run.store.path(blob).open("rb") as file:
-                for offset in range(request.offset, blob.size, CHUNK):
-                    chunk = await in_thread(os.pread, file.fileno(), CHUNK, offset)
-                    await _patiently(context.write(pb.DownloadPart(chunk=chunk)))
-                    round_.bytes_down += len(chunk)
-        await _patiently(context.write(pb.DownloadPart(closing=blob.to_proto())))
+            data = self._mapped(blob)
+            for offset in range(request.offset, blob.size, CHUNK):
+                chunk = data[offset : offset + CHUNK]
+                await _patiently(context.write(frame([chunk])))
+                round_.bytes_down += len(chunk)
+        closing = pb.DownloadPart(closing=blob.to_proto())
+        await _patiently(context.write(closing.SerializeToString()))
 
-    async def upload(self, context: Context, caller: Caller) -> None:
+    def _mapped(self, blob: Blob) -> memoryview:
+        """One mapping for all who download it at once."""
+        if (data := self._maps.get(blob)) is None:
+            data = self._maps[blob] = map_file(self._run.store.path(blob))
+        return data
+
+    async def upload(self, _: object, context: Context, caller: Caller) -> None:
         verdict = await self._receive(context, caller)
         await _patiently(context.write(pb.UploadReply(verdict=verdict)))
 
     async def _receive(self, context: Context, caller: Caller) -> pb.Verdict:
-        update = (await _next_part(context, "update")).update
+        update = _expect("update", await _patiently(context.read())).update
         round_, name = self._conductor.round, caller.name
         if not (round_ and round_.wants(name) and update.ticket == self._run.ticket(round_, name)):
             return _UNWANTED
@@ -70,12 +79,15 @@ class Transfers:
         # The grant comes before any chunk: gRPC would buffer those that we were not ready for.
         async with self._uploads:
             intake = await in_thread(self._run.intake, round_, caller.index)
-            await _patiently(context.write(pb.UploadReply(grant=intake.resumed_at)))
-            while (part := await _next_part(context, "chunk", "closing")).HasField("chunk"):
-                chunk = part.chunk
-                await in_thread(intake.add, chunk)
-                round_.bytes_up += len(chunk)
-            await in_thread(intake.close, part.closing.size, part.closing.digest)
+            try:
+                await _patiently(context.write(pb.UploadReply(grant=intake.arrival.resumed_at)))
+                while isinstance(part := await _patiently(context.read()), memoryview):
+                    await in_thread(intake.add, part)
+                    round_.bytes_up += len(part)
+                closing = _expect("closing", part).closing
+                await in_thread(intake.close, closing.size, closing.digest)
+            finally:
+                intake.arrival.settle()
 
     def _reject(
         self, round_: Round, name: str, reason: str, report: pb.Update | None = None
@@ -88,11 +100,10 @@ class Transfers:
         return pb.Verdict(outcome=pb.Verdict.REJECTED, reason=reason)
 
 
-async def _next_part(context: Context, *kinds: str) -> pb.UploadPart:
-    part = await _patiently(context.read())
+def _expect(kind: str, part: object) -> pb.UploadPart:
     # A cut stream reads just like one that ended, so only a closing part completes an update.
-    if not isinstance(part, pb.UploadPart) or part.WhichOneof("kind") not in kinds:
-        raise Abort(grpc.StatusCode.INVALID_ARGUMENT, f"expected {' or '.join(kinds)}")
+    if not isinstance(part, pb.UploadPart) or part.WhichOneof("kind") != kind:
+        raise Abort(grpc.StatusCode.INVALID_ARGUMENT, f"expected the {kind}")
     return part
 
 

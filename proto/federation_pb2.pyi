@@ -380,24 +380,24 @@ global___DownloadPart = DownloadPart
 class UploadPart(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    UPDATE_FIELD_NUMBER: builtins.int
     CHUNK_FIELD_NUMBER: builtins.int
     CLOSING_FIELD_NUMBER: builtins.int
+    UPDATE_FIELD_NUMBER: builtins.int
     chunk: builtins.bytes
     @property
-    def update(self) -> global___Update: ...
-    @property
     def closing(self) -> global___Blob: ...
+    @property
+    def update(self) -> global___Update: ...
     def __init__(
         self,
         *,
-        update: global___Update | None = ...,
         chunk: builtins.bytes = ...,
         closing: global___Blob | None = ...,
+        update: global___Update | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind", "update", b"update"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind", "update", b"update"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["update", "chunk", "closing"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["chunk", "closing", "update"] | None: ...
 
 global___UploadPart = UploadPart
 

@@ -60,7 +60,7 @@ def test_late_repeated_and_cut_updates_never_count(fed):
     first, second = Peer(fed, "a").attend(), Peer(fed, "b").attend()
     old = first.next_assignment().ticket
     second.next_assignment()
-    with pytest.raises(grpc.RpcError, match="expected chunk or closing"):
+    with pytest.raises(grpc.RpcError, match="expected the closing"):
         first.upload(doubles(9, 9, 9), closing=None)
     for field, value in {"run": "other", "lineage": 1, "round": 2, "attempt": 2}.items():
         ticket = pb.Ticket.FromString(old.SerializeToString())

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedstride.common import limits
+from fedstride.common.arrival import Spares
 from fedstride.common.blobs import CHUNK, Blob, rechunk
 from fedstride.common.errors import FedstrideError
 from fedstride.common.manifest import Manifest, Packing, TensorSpec
@@ -53,7 +54,7 @@ def new_folder(tmp_path_factory):
 
 def intake(folder):
     (folder / "global").write_bytes(DATA)
-    return Intake(folder / "spool", PACKING, folder / "global", None)
+    return Intake(folder / "spool", PACKING, folder / "global", None, Spares())
 
 
 @given(st.lists(st.sampled_from([0, 1, 7, CHUNK - 1, CHUNK, CHUNK + 1]), max_size=6))
@@ -84,7 +85,7 @@ def test_damage_in_the_spool_is_not_blamed_on_the_worker(new_folder, left_by_a_c
     (folder / "spool").write_bytes(left_by_a_crash)
     for _ in range(2):
         receiver = intake(folder)
-        for chunk in rechunk([DATA[receiver.resumed_at :]]):
+        for chunk in rechunk([DATA[receiver.arrival.resumed_at :]]):
             receiver.add(chunk)
         with suppress(Damaged):
             receiver.close(BLOB.size, BLOB.digest)
@@ -98,7 +99,7 @@ def test_a_worker_mends_a_damaged_global(new_folder, left_by_a_crash, suffix):
     (folder / (BLOB.digest + suffix)).write_bytes(left_by_a_crash)
     store = GlobalStore(folder)
     assert store.obtain(BLOB, lambda offset: rechunk([DATA[offset:]])).read_bytes() == DATA
-    store.wait_until_durable()
+    store.durable.result()
 
 
 @settings(max_examples=40)

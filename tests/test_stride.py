@@ -29,6 +29,8 @@ def test_the_value_named_as_stable_is_stable_and_nearly_the_largest(steps, gap):
 
 def test_a_step_by_hand_beside_an_infinity():
     plain, masked = torch.tensor([3.0, -1.0]), torch.tensor([3.0, -torch.inf])
-    Stride([plain, masked], [torch.ones(2), torch.tensor([1.0, -torch.inf])], beta=0.25).step()
+    Stride(
+        [plain, masked], [torch.ones(2), torch.tensor([1.0, -torch.inf])], [False, True], beta=0.25
+    ).step()
     assert plain.tolist() == [3.5, -1.5]
     assert masked.tolist() == [3.5, -torch.inf]

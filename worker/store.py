@@ -5,19 +5,21 @@ for the one that an assignment names.
 """
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 from fedstride.common import files
-from fedstride.common.blobs import CHUNK, Blob, Bytes, Tally, read_chunks, save
+from fedstride.common.arrival import Arrival, Spares
+from fedstride.common.blobs import Blob, Bytes, save
 from fedstride.common.errors import FedstrideError
 
 
 class GlobalStore:
     def __init__(self, folder: Path) -> None:
         self._folder = files.make_folder(folder)
-        self._flusher = ThreadPoolExecutor(1)
-        self._flushes: list[Future[None]] = []
+        self._spares = Spares()
+        self.durable: Future[None] = files.in_background(lambda: None)
+        """Done when all that was obtained is on the disk; training need not wait for that."""
 
     def find(self, blob: Blob, beside: Blob | None = None) -> Path | None:
         """Only if it is whole."""
@@ -28,43 +30,37 @@ class GlobalStore:
         """What is put `beside` a global is kept for as long as that global is."""
         return save(self._folder, pieces, _prefix(beside))
 
-    def obtain(self, blob: Blob, download: Callable[[int], Iterable[bytes]]) -> Path:
+    def obtain(self, blob: Blob, download: Callable[[int], Iterable[Bytes]]) -> Path:
         """`download` gives the chunks from an offset. What it gave before it raised is kept."""
         path = self._folder / blob.digest
         is_whole = blob.is_at(path)
         while not is_whole:
             is_whole = self._complete(path.with_suffix(".part"), blob, download)
-        self._flushes += [self._flusher.submit(files.sync, each) for each in (path, self._folder)]
+        self.durable.result()
+        self.durable = files.in_background(lambda: files.sync(path, self._folder))
         return path
 
-    def wait_until_durable(self) -> None:
-        """A global must be on the disk before an update can make it the anchor."""
-        while self._flushes:
-            self._flushes.pop().result()
-
     def keep_only(self, blobs: Iterable[Blob]) -> None:
-        self.wait_until_durable()
+        self.durable.result()
         digests = {blob.digest for blob in blobs}
-        for path in self._folder.iterdir():
-            if path.stem not in digests:
-                path.unlink()
+        self._spares.restock(path for path in self._folder.iterdir() if path.stem not in digests)
 
-    def _complete(self, part: Path, blob: Blob, download: Callable[[int], Iterable[bytes]]) -> bool:
-        tally = Tally()
-        with files.open_private(part, "ab") as file:
-            resumed_at = file.truncate(file.tell() - file.tell() % CHUNK)
-            for chunk in read_chunks(part):
-                tally.add(chunk)
-            for chunk in download(resumed_at):
-                tally.add(chunk)
-                if tally.size > blob.size:
+    def _complete(self, part: Path, blob: Blob, download: Callable[[int], Iterable[Bytes]]) -> bool:
+        arrival, flusher = Arrival(part, blob.size, self._spares), files.Flusher(part)
+        try:
+            for chunk in download(arrival.resumed_at):
+                arrival.add(chunk)
+                flusher.note(len(chunk))
+                if arrival.tally.size > blob.size:
                     break
-                file.write(chunk)
-        if tally.blob() == blob:
+        finally:
+            arrival.settle()
+            flusher.wait()
+        if arrival.tally.blob() == blob:
             part.replace(part.with_suffix(""))
             return True
         part.unlink()
-        if not resumed_at:
+        if not arrival.resumed_at:
             raise FedstrideError(
                 "The global that the coordinator sent does not match its digest. Restart the "
                 "coordinator, which will check its own copy."

@@ -43,14 +43,18 @@ def _beta_for(momentum: float, steps: int, gap: int) -> float:
 
 class Stride:
     def __init__(
-        self, parameters: Sequence[Tensor], anchors: Sequence[Tensor], beta: float
+        self,
+        parameters: Sequence[Tensor],
+        anchors: Sequence[Tensor],
+        masked: Sequence[bool],
+        beta: float,
     ) -> None:
+        """`masked` says which anchors hold an infinity or a NaN."""
         self._beta = beta
         self._parameters: list[Tensor] = []
         self._anchors: list[Tensor] = []
         self._delicate: list[_Delicate] = []
-        for parameter, anchor in zip(parameters, anchors, strict=True):
-            is_masked = not anchor.sum().isfinite()
+        for parameter, anchor, is_masked in zip(parameters, anchors, masked, strict=True):
             if is_masked or parameter.element_size() < 4:
                 self._delicate.append(_Delicate(parameter, anchor, is_masked))
             else:

@@ -40,6 +40,13 @@ class Trainer:
             for module in self._model.modules()
             if isinstance(module, nn.modules.batchnorm._BatchNorm)
         ]
+        # By address, so that a parameter that is a transposed view of another moves once.
+        self._accelerated = {
+            (weights[spec.name].data_ptr(), spec.size): spec.name
+            for spec in weights.manifest.tensors
+            if spec.role == "trainable" and spec.size
+        }.values()
+        self._masked = set(self._accelerated)
         batches = partial(Batches, batch_size=recipe.local.batch_size, device=device)
         seed_everything(recipe.seed, "data", site.index)
         self._train = batches(
@@ -129,17 +136,13 @@ class Trainer:
     def _stride(self, anchor: Anchor, steps: int) -> Stride | None:
         if not (beta := coefficient(self._recipe.algorithm, steps, anchor.gap)):
             return None
-        packing = self._weights.manifest.moving
-        # By address, so that a parameter that is a transposed view of another moves once.
-        names = {
-            (self._weights[spec.name].data_ptr(), spec.size): spec.name
-            for spec in packing.tensors
-            if spec.role == "trainable" and spec.size
-        }.values()
-        anchors = unpack(packing, map_file(anchor.path))
+        anchors = unpack(self._weights.manifest.moving, map_file(anchor.path))
+        # No global gains an infinity, so a tensor that was once without need not be searched again.
+        self._masked = {name for name in self._masked if not anchors[name].sum().isfinite()}
         return Stride(
-            [self._weights[name] for name in names],
-            [anchors[name].to(self._device) for name in names],
+            [self._weights[name] for name in self._accelerated],
+            [anchors[name].to(self._device) for name in self._accelerated],
+            [name in self._masked for name in self._accelerated],
             beta,
         )
 

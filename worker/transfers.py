@@ -2,16 +2,17 @@
 
 import queue
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import grpc
 
-from fedstride.common.blobs import Blob, Tally, rechunk
+from fedstride.common.blobs import Blob, Bytes, Tally, regroup
+from fedstride.common.framing import SERVICE, frame, reader
 from fedstride.common.logs import log
 from fedstride.proto import federation_pb2 as pb
-from fedstride.proto.federation_pb2_grpc import FederationStub
 from fedstride.worker.channel import open_channel, pause_after
 from fedstride.worker.identity import Identity
 from fedstride.worker.orders import Order
@@ -25,16 +26,28 @@ class _Cut(Exception):
     """The stream ended before its closing message."""
 
 
+class _Stub:
+    """The generated stub's two transfer methods, with chunks that are framed by hand."""
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.Download = channel.unary_stream(
+            f"/{SERVICE}/Download", pb.DownloadRequest.SerializeToString, reader(pb.DownloadPart)
+        )
+        self.Upload: grpc.StreamStreamMultiCallable[bytes, pb.UploadReply] = channel.stream_stream(
+            f"/{SERVICE}/Upload", None, pb.UploadReply.FromString
+        )
+
+
 class Transfers:
     """They have their own connection, so that no heartbeat queues behind a model."""
 
     def __init__(self, identity: Identity, store: GlobalStore) -> None:
         self._identity, self._store = identity, store
         self._channel: grpc.Channel | None = None
-        self._stub: FederationStub | None = None
+        self._stub: _Stub | None = None
 
     def download(self, blob: Blob, order: Order) -> Path:
-        def attempt(stub: FederationStub) -> Path:
+        def attempt(stub: _Stub) -> Path:
             return self._store.obtain(blob, partial(_chunks_from, stub, blob, order))
 
         return self._persist(attempt, order)
@@ -50,10 +63,9 @@ class Transfers:
             self._channel.close()
         self._channel = self._stub = None
 
-    def _offer(self, parcel: Parcel, order: Order, stub: FederationStub) -> pb.Verdict:
-        self._store.wait_until_durable()
+    def _offer(self, parcel: Parcel, order: Order, stub: _Stub) -> pb.Verdict:
         grants: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        call = stub.Upload(_parts(parcel, grants.get))
+        call = stub.Upload(_parts(parcel, grants.get, self._store.durable))
         order.on_withdrawal(call.cancel)
         try:
             for reply in call:
@@ -63,15 +75,16 @@ class Transfers:
         finally:
             grants.put(None)
             call.cancel()
+            self._store.durable.result()
         raise _Cut
 
-    def _persist(self, attempt: Callable[[FederationStub], Result], order: Order) -> Result:
+    def _persist(self, attempt: Callable[[_Stub], Result], order: Order) -> Result:
         """Tries until the order is withdrawn: the link's thread knows when to give up."""
         failures = 0
         while True:
             if not self._stub:
                 self._channel = open_channel(self._identity.credential, order.welcome.lease_seconds)
-                self._stub = FederationStub(self._channel)
+                self._stub = _Stub(self._channel)
             try:
                 return attempt(self._stub)
             except (grpc.RpcError, _Cut):
@@ -82,23 +95,30 @@ class Transfers:
                 log.warning("a transfer broke; it will resume when the link is back")
 
 
-def _chunks_from(stub: FederationStub, blob: Blob, order: Order, offset: int) -> Iterator[bytes]:
+def _chunks_from(stub: _Stub, blob: Blob, order: Order, offset: int) -> Iterator[Bytes]:
     call = stub.Download(pb.DownloadRequest(digest=blob.digest, offset=offset))
     order.on_withdrawal(call.cancel)
     for part in call:
-        if part.HasField("closing"):
+        if not isinstance(part, memoryview):
             return
-        yield part.chunk
+        yield part
     raise _Cut
 
 
-def _parts(parcel: Parcel, granted: Callable[[], int | None]) -> Iterator[pb.UploadPart]:
-    yield pb.UploadPart(update=parcel.update)
+def _parts(
+    parcel: Parcel, granted: Callable[[], int | None], durable: Future[None]
+) -> Iterator[bytes]:
+    """Runs on a thread of gRPC's."""
+    if not parcel.tensors and durable.exception():
+        return
+    yield pb.UploadPart(update=parcel.update).SerializeToString()
     if (offset := granted()) is None:
         return
     tally = Tally()
-    for chunk in rechunk(parcel.tensors):
-        tally.add(chunk)
+    for pieces in regroup(parcel.tensors):
+        part = frame(pieces)
+        tally.add(memoryview(part)[-sum(map(len, pieces)) :])
         if tally.size > offset:
-            yield pb.UploadPart(chunk=chunk)
-    yield pb.UploadPart(closing=tally.blob().to_proto())
+            yield part
+    if not durable.exception():  # this update may make its global the anchor
+        yield pb.UploadPart(closing=tally.blob().to_proto()).SerializeToString()

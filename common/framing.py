@@ -1,0 +1,46 @@
+"""Chunk messages with no needless copies.
+
+Through protobuf's classes a chunk is copied five times on its way. On the wire it is only a
+tag, a length and the bytes, so those are written and read here; the result is the same message.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from fedstride.common.blobs import Bytes
+from fedstride.proto import federation_pb2 as pb
+
+Part = TypeVar("Part", pb.DownloadPart, pb.UploadPart)
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Federation"].full_name
+_CHUNK_TAG = 1 << 3 | 2  # field 1, length-delimited, in both kinds of part
+
+# glibc gives freed memory back to the kernel above twice the largest block that it has freed, so
+# each chunk's buffers would be paged in anew. Freeing one large block, never touched, stops that.
+bytes(16 << 20)
+
+
+def frame(pieces: Sequence[Bytes]) -> bytes:
+    """The serialised part whose chunk is these pieces, end to end."""
+    return b"".join([_header(sum(map(len, pieces))), *pieces])
+
+
+def reader(kind: type[Part]) -> Callable[[bytes], memoryview | Part]:
+    """Gives a part's chunk, or else the part."""
+
+    def read(data: bytes) -> memoryview | Part:
+        for start in (4, 3, 2):
+            if len(data) >= start and data[:start] == _header(len(data) - start):
+                return memoryview(data)[start:]
+        part = kind.FromString(data)
+        return memoryview(part.chunk) if part.HasField("chunk") else part
+
+    return read
+
+
+def _header(length: int) -> bytes:
+    header = [_CHUNK_TAG]
+    while length > 127:
+        header.append(length & 127 | 128)
+        length >>= 7
+    return bytes([*header, length])

@@ -50,9 +50,8 @@ class Images(Task):
         optimizer = torch.optim.SGD(self._model.parameters(), LR)
         for rows in torch.randperm(len(self.labels)).split(BATCH):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(
-                self._model(self.images[rows]), self.labels[rows]
-            ).backward()
+            images, labels = self.images.index_select(0, rows), self.labels.index_select(0, rows)
+            nn.functional.cross_entropy(self._model(images), labels).backward()
             optimizer.step()
 
 

@@ -65,11 +65,10 @@ class Batches:
 def count_examples(batch: Any) -> int:
     """The length of the batch's first tensor; 0 if it has none."""
     if isinstance(batch, Tensor):
-        return len(batch) if batch.ndim else 0
-    parts = batch.values() if isinstance(batch, Mapping) else batch
-    if isinstance(batch, (Mapping, tuple, list)):
-        return next(filter(None, map(count_examples, parts)), 0)
-    return 0
+        return batch.shape[0] if batch.ndim else 0
+    if isinstance(batch, (tuple, list)):
+        return next(filter(None, map(count_examples, batch)), 0)
+    return count_examples(list(batch.values())) if isinstance(batch, Mapping) else 0
 
 
 class _Order:
@@ -104,6 +103,7 @@ class _Rows:
         rows = None
         if type(dataset) is Subset:
             dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices, dtype=torch.long)
+            rows = torch.where(rows < 0, rows + len(dataset), rows)
         return cls(dataset.tensors, rows, order) if type(dataset) is TensorDataset else None
 
     def __len__(self) -> int:
@@ -112,7 +112,7 @@ class _Rows:
     def __iter__(self) -> Iterator[list[Tensor]]:
         for indices in self._order.tensors():
             rows = indices if self._rows is None else self._rows[indices]
-            yield [column[rows] for column in self._columns]
+            yield [column.index_select(0, rows.to(column.device)) for column in self._columns]
 
 
 class _JoinLast:

@@ -67,7 +67,9 @@ class Conductor:
 
         decision = await self._until(advance)
         self._tell(round_.unanswered)
-        await self.gate.end_transfers(told - round_.accepted.keys() - round_.rejected.keys())
+        late = told - round_.accepted.keys() - round_.rejected.keys()
+        if transfers := self.gate.end_transfers(late, "the round has closed"):
+            await asyncio.wait(transfers)  # so that none is still writing to the spool
         for name in round_.unanswered:
             log.warning(
                 "round %d went on without %s (%s)",
@@ -154,6 +156,9 @@ class Conductor:
             if self.sites.entries[index].key is None:
                 self.roster.remove(name)
                 log.warning("%s was revoked", name)
+        now, awaited = time.monotonic(), self.round.unanswered if self.round else []
+        gone = [name for name in awaited if self.roster.absence(name, now)]
+        self.gate.end_transfers(gone, "its lease ran out")  # others may be queueing behind them
         self.wake()
 
     def wake(self) -> None:

@@ -86,14 +86,12 @@ class Gate:
         """New work earns new calls, however quick the rounds are."""
         self._allowances.pop(self._sites.entries[index].key or "", None)
 
-    async def end_transfers(self, names: Iterable[str]) -> None:
-        """Returns once none of them can touch the spool."""
+    def end_transfers(self, names: Iterable[str], why: str) -> "list[asyncio.Task[Any]]":
         slots = itertools.product(names, ("Download", "Upload"))
         calls = [self._calls[slot] for slot in slots if slot in self._calls]
         for call in calls:
-            call.end(grpc.StatusCode.FAILED_PRECONDITION, "the round has closed")
-        if calls:
-            await asyncio.wait([call.task for call in calls])
+            call.end(grpc.StatusCode.FAILED_PRECONDITION, why)
+        return [call.task for call in calls]
 
     def end_revoked(self) -> None:
         """TLS has no revocation list here, and open connections would outlive one anyway."""

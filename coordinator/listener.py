@@ -22,7 +22,8 @@ def listen_for_workers(
     descriptors = _raise_descriptor_limit()
     server = grpc.aio.server(
         options=[
-            *keepalive_options(lease),
+            # Patient, since a ping may wait behind chunks. Leases are what find dead workers.
+            *keepalive_options(lease, least_timeout=limits.CHUNK_SECONDS),
             ("grpc.http2.min_ping_interval_without_data_ms", 500),
             ("grpc.so_reuseport", 0),  # or two coordinators would share a port silently
             ("grpc.max_concurrent_streams", limits.STREAMS_PER_CONNECTION),

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 import torch
 
-from fedstride.common import files
+from fedstride.common import files, limits
 from fedstride.common.arrival import Spares
-from fedstride.common.blobs import Blob, Bytes, read_chunks
+from fedstride.common.blobs import CHUNK, Blob, Bytes, read_chunks
 from fedstride.common.compression import Codec
 from fedstride.common.errors import Halted
 from fedstride.common.evaluation import weighted_means
@@ -72,7 +72,17 @@ class Run:
             evaluate=self._sites_evaluate,
             anchor=anchor.to_proto() if anchor else None,
             steps=[step.to_proto() for step in progress.steps],
+            granted=self._is_small(self.codec.size if self.codec else self.manifest.moving.size),
         )
+
+    def enclosure(self, assignment: pb.Assignment) -> bytes:
+        """The one blob that the assignment's worker needs, if that is known and small."""
+        blob = self.progress.head.blob
+        if self.progress.steps:
+            if assignment.anchor.round != assignment.ticket.round - 1:
+                return b""
+            blob = self.progress.steps[-1].difference
+        return self.store.path(blob).read_bytes() if self._is_small(blob.size) else b""
 
     def ticket(self, round_: Round, name: str) -> pb.Ticket:
         return pb.Ticket(
@@ -86,11 +96,9 @@ class Run:
     def offered(self, digest: str) -> Blob | None:
         return next((blob for blob in self.progress.offered() if blob.digest == digest), None)
 
-    def intake(self, round_: Round, index: int) -> Intake:
-        start = self.store.path(self.progress.head.blob)
-        return Intake(
-            self.spool_path(round_, index), self.manifest.moving, start, self.codec, self._spares
-        )
+    def intake(self, round_: Round, index: int, *, afresh: bool) -> Intake:
+        path, start = self.spool_path(round_, index), self.store.path(self.progress.head.blob)
+        return Intake(path, self.manifest.moving, start, self.codec, self._spares, afresh=afresh)
 
     def spool_path(self, round_: Round, index: int) -> Path:
         return self.store.state.spool / f"{self.progress.lineage}-{round_.number}-{index}"
@@ -134,6 +142,11 @@ class Run:
     def publish(self, checkpoint: Checkpoint) -> None:
         files.keep_only(self.store.state.spool, set())
         publish(self.store, self.progress, checkpoint, self.store.state.model)
+
+    def _is_small(self, size: int) -> bool:
+        """So small that a whole round's worth fits the memory set aside for transfers."""
+        chosen = self.job.workers.per_round or self.job.workers.count
+        return size <= CHUNK and chosen * size <= limits.TRANSFERS * CHUNK
 
     def _update_members(self, members: dict[str, int]) -> None:
         known = self.progress.members

@@ -93,8 +93,17 @@ class Service:
                     renewal_due = self._authority.renewal_due(renewed)
                     await context.write(pb.Directive(renewal=renewal))
                 if (directive := self._conductor.directive(caller.name)) != told:
-                    await context.write(told := directive)
+                    # Never on a new stream, in case an enclosure was too much for the last.
+                    is_new, told = told is None, directive
+                    await context.write(directive if is_new else self._with_enclosure(directive))
                 await changed.wait()
+
+    def _with_enclosure(self, directive: pb.Directive) -> pb.Directive:
+        if not (directive.HasField("assignment") and self._conductor.round):
+            return directive
+        enclosure = self._conductor.run.enclosure(directive.assignment)
+        self._conductor.round.bytes_down += len(enclosure)
+        return pb.Directive(assignment=directive.assignment, enclosure=enclosure)
 
     def _greeting(self, caller: Caller) -> pb.Directive:
         greeting = pb.Directive(welcome=self._welcome)

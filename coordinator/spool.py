@@ -28,12 +28,21 @@ class Intake:
     """
 
     def __init__(
-        self, path: Path, packing: Packing, start: Path, codec: Codec | None, spares: Spares
+        self,
+        path: Path,
+        packing: Packing,
+        start: Path,
+        codec: Codec | None,
+        spares: Spares,
+        *,
+        afresh: bool = False,
     ) -> None:
         self._path, self._start, self._codec = path, start, codec
         self._size = codec.size if codec else packing.size
         self._inspection = Inspection(packing, start)
         arriving = path.with_suffix(".difference") if codec else path
+        if afresh:
+            arriving.unlink(missing_ok=True)
         self.arrival = Arrival(arriving, self._size, spares, self._inspect_as_it_comes)
 
     def add(self, chunk: Bytes) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
+from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -64,7 +65,7 @@ class Transfers:
             update.examples = 0
         try:
             if update.examples:
-                await self._spool(round_, context, caller)
+                await self._spool(round_, context, caller, is_granted=update.granted)
         except Damaged:
             return pb.Verdict(outcome=pb.Verdict.RESEND)
         except Defect as error:
@@ -75,12 +76,17 @@ class Transfers:
         self._conductor.wake()
         return pb.Verdict(outcome=pb.Verdict.ACCEPTED)
 
-    async def _spool(self, round_: Round, context: Context, caller: Caller) -> None:
+    async def _spool(
+        self, round_: Round, context: Context, caller: Caller, *, is_granted: bool
+    ) -> None:
         # The grant comes before any chunk: gRPC would buffer those that we were not ready for.
         async with self._uploads:
-            intake = await in_thread(self._run.intake, round_, caller.index)
+            intake = await in_thread(
+                partial(self._run.intake, round_, caller.index, afresh=is_granted)
+            )
             try:
-                await _patiently(context.write(pb.UploadReply(grant=intake.arrival.resumed_at)))
+                if not is_granted:
+                    await _patiently(context.write(pb.UploadReply(grant=intake.arrival.resumed_at)))
                 while isinstance(part := await _patiently(context.read()), memoryview):
                     await in_thread(intake.add, part)
                     round_.bytes_up += len(part)

@@ -86,6 +86,9 @@ class Directive(google.protobuf.message.Message):
     IDLE_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     RENEWAL_FIELD_NUMBER: builtins.int
+    ENCLOSURE_FIELD_NUMBER: builtins.int
+    enclosure: builtins.bytes
+    """What the assignment's worker would download, if it is small: that saves a round trip."""
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -104,9 +107,10 @@ class Directive(google.protobuf.message.Message):
         idle: global___Idle | None = ...,
         end: global___End | None = ...,
         renewal: global___Certificate | None = ...,
+        enclosure: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["assignment", b"assignment", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "welcome", b"welcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "enclosure", b"enclosure", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "welcome", b"welcome"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "assignment", "idle", "end", "renewal"] | None: ...
 
 global___Directive = Directive
@@ -209,8 +213,11 @@ class Assignment(google.protobuf.message.Message):
     TRAIN_FIELD_NUMBER: builtins.int
     EVALUATE_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
+    GRANTED_FIELD_NUMBER: builtins.int
     train: builtins.bool
     evaluate: builtins.bool
+    granted: builtins.bool
+    """the update is so small that it need not wait for a grant"""
     @property
     def ticket(self) -> global___Ticket: ...
     @property
@@ -234,9 +241,10 @@ class Assignment(google.protobuf.message.Message):
         train: builtins.bool = ...,
         evaluate: builtins.bool = ...,
         steps: collections.abc.Iterable[global___Step] | None = ...,
+        granted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["anchor", b"anchor", "start", b"start", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "evaluate", b"evaluate", "start", b"start", "steps", b"steps", "ticket", b"ticket", "train", b"train"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "evaluate", b"evaluate", "granted", b"granted", "start", b"start", "steps", b"steps", "ticket", b"ticket", "train", b"train"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -432,6 +440,7 @@ class Update(google.protobuf.message.Message):
     TEST_FIELD_NUMBER: builtins.int
     DEFECT_FIELD_NUMBER: builtins.int
     RESIDUAL_FIELD_NUMBER: builtins.int
+    GRANTED_FIELD_NUMBER: builtins.int
     manifest_digest: builtins.str
     examples: builtins.int
     first_loss: builtins.float
@@ -440,6 +449,8 @@ class Update(google.protobuf.message.Message):
     test_examples: builtins.int
     defect: builtins.str
     """why the worker has no tensors to offer"""
+    granted: builtins.bool
+    """its tensors follow at once, from their start"""
     @property
     def ticket(self) -> global___Ticket: ...
     @property
@@ -460,9 +471,10 @@ class Update(google.protobuf.message.Message):
         test: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         defect: builtins.str = ...,
         residual: global___Blob | None = ...,
+        granted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["residual", b"residual", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defect", b"defect", "examples", b"examples", "first_loss", b"first_loss", "manifest_digest", b"manifest_digest", "residual", b"residual", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["defect", b"defect", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "manifest_digest", b"manifest_digest", "residual", b"residual", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
 
 global___Update = Update
 

@@ -12,8 +12,8 @@ class Withdrawn(FedstrideError):
 
 
 class Order:
-    def __init__(self, welcome: pb.Welcome, directive: pb.Directive) -> None:
-        self.welcome, self.directive = welcome, directive
+    def __init__(self, welcome: pb.Welcome, directive: pb.Directive, enclosure: bytes) -> None:
+        self.welcome, self.directive, self.enclosure = welcome, directive, enclosure
         self._withdrawn = threading.Event()
         self._interrupt: Callable[[], object] = lambda: None
 
@@ -44,10 +44,12 @@ class Orders:
 
     def post(self, welcome: pb.Welcome, directive: pb.Directive) -> None:
         """The same order again, after a reconnection, does not disturb the work on it."""
+        enclosure = directive.enclosure
+        directive.ClearField("enclosure")
         with self._changed:
             latest = self._latest
             if not latest or (latest.directive, latest.welcome) != (directive, welcome):
-                self._latest = Order(welcome, directive)
+                self._latest = Order(welcome, directive, enclosure)
                 if latest:
                     latest.withdraw()
             self._is_new = True

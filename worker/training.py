@@ -98,18 +98,13 @@ class Trainer:
                 module.eval()
         parameters = [each for each in self._model.parameters() if each.requires_grad]
         optimizer = self._task.optimizer(parameters, self._recipe.local.lr)
-        wide = torch.float32 if self._device.type == "mps" else torch.float64
-        total, seen, first = torch.zeros(1, dtype=wide, device=self._device), 0, 0.0
+        losses = _Losses()
         for batch in batches:
-            loss = self._step(optimizer, batch).detach()
+            losses.add(self._step(optimizer, batch), count_examples(batch) or 1)
             if stride:
                 stride.step()
-            first = first if seen else loss.item()
-            examples = count_examples(batch) or 1
-            total.add_(loss, alpha=examples)
-            seen += examples
         self._model.zero_grad()
-        return first, total.item() / seen
+        return losses.first, losses.mean()
 
     def _step(self, optimizer: torch.optim.Optimizer, batch: Any) -> Tensor:
         def backward() -> Tensor:
@@ -145,6 +140,22 @@ class Trainer:
             [name in self._masked for name in self._accelerated],
             beta,
         )
+
+
+class _Losses:
+    def __init__(self) -> None:
+        self.first, self._examples = 0.0, 0
+        self._total: Tensor | float = 0.0
+
+    def add(self, loss: Tensor, examples: int) -> None:
+        if not self._examples:
+            self.first = loss.item()
+        # Reading a number from an accelerator would make every step wait for it.
+        self._total += (loss.item() if loss.is_cpu else loss.detach().float().sum()) * examples
+        self._examples += examples
+
+    def mean(self) -> float:
+        return float(self._total) / self._examples
 
 
 def _checked(batches: Iterable[Any], check: Callable[[], None]) -> Iterator[Any]:

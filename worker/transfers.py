@@ -47,6 +47,9 @@ class Transfers:
         self._stub: _Stub | None = None
 
     def download(self, blob: Blob, order: Order) -> Path:
+        if order.enclosure and Blob.of([order.enclosure]) == blob:
+            return self._store.obtain(blob, lambda offset: [order.enclosure[offset:]])
+
         def attempt(stub: _Stub) -> Path:
             return self._store.obtain(blob, partial(_chunks_from, stub, blob, order))
 
@@ -65,6 +68,9 @@ class Transfers:
 
     def _offer(self, parcel: Parcel, order: Order, stub: _Stub) -> pb.Verdict:
         grants: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        if parcel.tensors and order.directive.assignment.granted:
+            parcel.update.granted = True
+            grants.put(0)
         call = stub.Upload(_parts(parcel, grants.get, self._store.durable))
         order.on_withdrawal(call.cancel)
         try:
@@ -83,7 +89,9 @@ class Transfers:
         failures = 0
         while True:
             if not self._stub:
-                self._channel = open_channel(self._identity.credential, order.welcome.lease_seconds)
+                # On a slow link a ping waits behind the chunks, so each failure buys patience.
+                patience = order.welcome.lease_seconds * 2 ** min(failures, 4)
+                self._channel = open_channel(self._identity.credential, patience)
                 self._stub = _Stub(self._channel)
             try:
                 return attempt(self._stub)

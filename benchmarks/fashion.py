@@ -15,7 +15,7 @@ from benchmarks.processes import Run
 from benchmarks.report import table
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "fashion"
-TARGET, SMOOTHING = 0.82, 3
+TARGET, SMOOTHING = 0.84, 3
 RATES = 0.025, 0.05, 0.1, 0.2
 TUNING_SEED, SEEDS = 9, (0, 1, 2)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fedstride.common.batches import count_examples
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import TaskError
 from fedstride.common.task import Task
 
 
@@ -34,6 +34,4 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     try:
         return {str(name): float(value) for name, value in metrics.items()}
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-        raise FedstrideError(
-            f"The task's metrics() must return a dict with one number for each name: {error}."
-        ) from None
+        raise TaskError("The task's metrics() must give one number for each name.") from error

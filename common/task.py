@@ -50,7 +50,7 @@ class Task(ABC):
         if labels.is_floating_point():
             labels = labels.argmax(1)
         correct = (logits.argmax(1) == labels)[labels != -100]  # cross entropy skips -100 too
-        return {"loss": loss, "accuracy": int(correct.sum()) / max(len(correct), 1)}
+        return {"loss": loss, "accuracy": int(correct.sum()) / len(correct)} if len(correct) else {}
 
 
 def overrides(task: Task, method: str) -> bool:

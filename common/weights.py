@@ -90,6 +90,20 @@ class Weights:
         return self._memory[packing]
 
 
+def move(model: nn.Module, device: torch.device) -> nn.Module:
+    """`model.to(device)`, which by itself would untie a buffer that modules share."""
+    places = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+    ]
+    model.to(device)
+    moved: dict[int, Tensor] = {}
+    for module, name, buffer in places:
+        setattr(module, name, moved.setdefault(id(buffer), getattr(module, name)))
+    return model
+
+
 def unpack(packing: Packing, data: memoryview) -> dict[str, Tensor]:
     """Views of `data`, by each tensor's first name."""
     tensors = {}

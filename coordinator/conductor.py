@@ -3,10 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from fedstride.common import limits
 from fedstride.common.errors import Halted
 from fedstride.common.logs import listing, log
+from fedstride.coordinator.assignments import Assignments
 from fedstride.coordinator.gate import Caller, Gate
 from fedstride.coordinator.roster import Roster
 from fedstride.coordinator.round import Close, Decision, Halt, Round, Wait
@@ -19,6 +21,7 @@ from fedstride.proto import federation_pb2 as pb
 class Conductor:
     def __init__(self, run: Run, sites: Sites) -> None:
         self.run, self.sites = run, sites
+        self.assignments = Assignments(run)
         self.gate = Gate(sites, self.fail)
         self.roster = Roster(run.job.workers.lease)
         self.round: Round | None = None
@@ -45,6 +48,8 @@ class Conductor:
 
     async def _train(self) -> None:
         run = self.run
+        if run.progress.head.condemned:
+            await in_thread(run.give_up, run.progress.head.condemned)
         if not run.progress.members:
             await self._until(self._assembled)
             await in_thread(run.begin, dict(self.roster.members))
@@ -52,7 +57,7 @@ class Conductor:
             await self._play(trains=True)
         if run.progress.unscored:
             await self._play(trains=False)
-        await in_thread(run.publish, run.progress.head)
+        await in_thread(run.publish)
 
     async def _play(self, *, trains: bool) -> None:
         job, number = self.run.job, self.run.progress.head.round + 1
@@ -66,6 +71,7 @@ class Conductor:
             return decision
 
         decision = await self._until(advance)
+        members = dict(self.roster.members)
         self._tell(round_.unanswered)
         late = told - round_.accepted.keys() - round_.rejected.keys()
         if transfers := self.gate.end_transfers(late, "the round has closed"):
@@ -79,12 +85,12 @@ class Conductor:
             )
         if isinstance(decision, Halt):
             await in_thread(self.run.halt, round_, decision.reason)
-        await in_thread(self.run.close, round_, dict(self.roster.members))
+        await in_thread(self.run.close, round_, members)
 
     async def _dismiss(self, end: pb.End) -> None:
         self.end = end
         self._tell(self.attendees)
-        await self._until(self._all_know)
+        await self._until(partial(self._all_know, time.monotonic()))
 
     async def _until(self, decide: Callable[[float], Decision]) -> Decision:
         while not self._failure:
@@ -109,7 +115,9 @@ class Conductor:
             invited.append(f"{uninvited} not yet invited")
         return Wait(f"{len(joined)} of {count} workers have joined; waiting for {listing(invited)}")
 
-    def _all_know(self, now: float) -> Decision:
+    def _all_know(self, since: float, now: float) -> Decision:
+        if now - since > self.roster.lease:  # a worker may be alive, yet stuck in its task
+            return Close()
         unaware = [
             name
             for name in self.roster.members | self.attendees
@@ -130,7 +138,7 @@ class Conductor:
         if self.end is not None:
             return pb.Directive(end=self.end)
         if self.round and self.round.wants(name):
-            return pb.Directive(assignment=self.run.assignment(self.round, name))
+            return pb.Directive(assignment=self.assignments.of(self.round, name))
         return pb.Directive(idle=pb.Idle())
 
     def hear(self, caller: Caller, heartbeat: pb.Heartbeat) -> None:

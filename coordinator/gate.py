@@ -63,24 +63,23 @@ class Gate:
     ) -> Result:
         try:
             caller = self._identify(context, enrolling=method == "Enrol")
-            self.charge(caller)
             return await self._run(method, caller, partial(body, request, context))
         except Refused as refusal:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
         except Abort as abort:
             await context.abort(abort.code, abort.details)
 
-    def charge(self, caller: Caller) -> None:
+    def charge(self, key: str) -> None:
         """A token bucket for each key, spent by calls and heartbeats."""
         now = time.monotonic()
-        left, since = self._allowances.get(caller.key, (limits.CALL_BURST, now))
+        left, since = self._allowances.get(key, (limits.CALL_BURST, now))
         left = min(limits.CALL_BURST, left + (now - since) * limits.CALLS_PER_SECOND)
         if left < 1:
             raise Abort(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
                 f"over {limits.CALLS_PER_SECOND} calls and heartbeats a second",
             )
-        self._allowances[caller.key] = left - 1, now
+        self._allowances[key] = left - 1, now
 
     def refill(self, index: int) -> None:
         """New work earns new calls, however quick the rounds are."""
@@ -102,6 +101,7 @@ class Gate:
     def _identify(self, context: Context, *, enrolling: bool) -> Caller:
         [pem] = context.auth_context()["x509_pem_cert"]
         certificate, subject, key = _parse(pem)
+        self.charge(key)
         self._sites.refresh()
         number = subject.rpartition(" ")[2]
         if not number.isdecimal() or int(number) >= len(self._sites.entries):

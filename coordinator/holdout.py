@@ -12,7 +12,7 @@ from fedstride.common.evaluation import evaluate
 from fedstride.common.job import Job
 from fedstride.common.randomness import seed_everything
 from fedstride.common.task import Task
-from fedstride.common.weights import Weights
+from fedstride.common.weights import Weights, move
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Holdout:
         if (data := task.holdout_data()) is None:
             return None
         weights.load(weights.manifest.frozen, map_file(frozen))
-        weights.model.to(device)
+        move(weights.model, device)
         return cls(task, weights, Batches(data, job.local.batch_size, device), job.seed)
 
     def score(self, checkpoint: Path, number: int) -> dict[str, float]:

@@ -31,6 +31,7 @@ def listen_for_workers(
                 "grpc.max_allowed_incoming_connections",
                 min(limits.CONNECTIONS, descriptors * 2 // 3),
             ),
+            ("grpc.max_connection_idle_ms", 3_600_000),  # with no call, so never a worker's stream
             ("grpc.server_handshake_timeout_ms", 20_000),
         ]
     )

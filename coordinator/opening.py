@@ -15,7 +15,16 @@ from fedstride.coordinator.store import RunStore
 
 def open_run(store: RunStore, job: Job, weights: Weights) -> Progress:
     if store.state.progress.exists():
-        return _resume(store, job, weights)
+        progress = store.read_progress()
+        if not (obstacle := _obstacle(progress, store, job, weights)):
+            return _resume(progress, store, job)
+        if progress.head.round or progress.lineage:
+            raise FedstrideError(
+                f"This job cannot continue the run in {store.state.path}: {obstacle}. "
+                "Use another --state folder for a new run."
+            )
+        log.warning("starting afresh, since no round had finished and %s", obstacle)
+        store.state.progress.unlink()
     manifest = weights.manifest
     if not any(spec.role == "trainable" for spec in manifest.tensors):
         raise FedstrideError(f"The model of {job.task} has no trainable parameter.")
@@ -28,19 +37,17 @@ def open_run(store: RunStore, job: Job, weights: Weights) -> Progress:
     )
 
 
-def _resume(store: RunStore, job: Job, weights: Weights) -> Progress:
-    progress = store.read_progress()
-    done = progress.head.round
-    obstacle = weights.manifest.difference(store.read_manifest(), "in this job", "in that run")
+def _obstacle(progress: Progress, store: RunStore, job: Job, weights: Weights) -> str | None:
+    if job.rounds < progress.head.round:
+        return f"rounds is {job.rounds}, but that run has finished {progress.head.round}"
     if job.seed != progress.job["seed"]:
-        obstacle = f"seed is {job.seed} in this job, but {progress.job['seed']} in that run"
-    if job.rounds < done:
-        obstacle = f"rounds is {job.rounds}, but that run has finished {done}"
-    if obstacle:
-        raise FedstrideError(
-            f"This job cannot continue the run in {store.state.path}: {obstacle}. "
-            "Use another --state folder for a new run."
-        )
+        return f"seed is {job.seed} in this job, but {progress.job['seed']} in that run"
+    return weights.manifest.difference(store.read_manifest(), "in this job", "in that run")
+
+
+def _resume(progress: Progress, store: RunStore, job: Job) -> Progress:
+    if not (done := progress.head.round):
+        progress.first_losses.clear()  # the task may have been mended since
     store.verified(progress.head.blob, f"the checkpoint of round {done}")
     store.verified(progress.frozen, "the frozen tensors")
     if progress.residual:

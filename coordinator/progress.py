@@ -48,6 +48,8 @@ class Checkpoint(BaseModel):
     """The round that produced it; 0 for the initial weights."""
     blob: Blob
     merit: tuple[float, ...] | None = None
+    condemned: str = ""
+    """Why the run stopped, if the next round showed that this global had diverged."""
 
 
 class Anchor(BaseModel):
@@ -96,8 +98,8 @@ class Progress(BaseModel):
     unscored: Line | None = None
     """The last round's line, while it waits for the sites' test scores."""
     metrics_size: int = 0
-    metrics_tail: str = ""
-    """metrics.jsonl is its first `metrics_size` bytes and then this, whatever a crash left."""
+    metrics_tail: list[Line] = []
+    """metrics.jsonl is its first `metrics_size` bytes and then these, whatever a crash left."""
     dismissed: list[str] = []
     """Who knows that the job is done."""
 
@@ -107,7 +109,10 @@ class Progress(BaseModel):
 
     @property
     def best(self) -> Checkpoint:
-        return max(reversed(self.checkpoints), key=lambda checkpoint: checkpoint.merit or ())
+        return max(reversed(self.sound_checkpoints()), key=lambda each: each.merit or ())
+
+    def sound_checkpoints(self) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in self.checkpoints if not checkpoint.condemned]
 
     def offered(self) -> list[Blob]:
         """What workers may download."""
@@ -121,17 +126,15 @@ class Progress(BaseModel):
         self.steps, self.residual = [*self.steps, step] if step else [], residual
         while self.steps and sum(s.difference.size for s in self.steps) >= checkpoint.blob.size:
             del self.steps[0]
-        best = self.best
-        self.checkpoints.append(checkpoint)
-        older, recent = (
-            self.checkpoints[:-RECENT_CHECKPOINTS],
-            self.checkpoints[-RECENT_CHECKPOINTS:],
-        )
-        self.checkpoints = [best] * (best in older) + recent
+        best, oldest = self.best, checkpoint.round - RECENT_CHECKPOINTS + 1
+        kept = [each for each in self.checkpoints if each is best or each.round >= oldest]
+        self.checkpoints = [*kept, checkpoint]
 
     def record(self, line: Line) -> None:
         """Give the current global its line."""
         assert line.round == self.head.round
-        self.head.merit = line.merit()
-        self.metrics_tail += line.to_json()
+        # Where no chosen site had test data, a training loss must not compete with test losses.
+        is_comparable = line.test or line.holdout or self.unscored is None
+        self.head.merit = line.merit() if is_comparable else None
+        self.metrics_tail.append(line)
         self.unscored = None

@@ -105,7 +105,8 @@ class Round:
 
     def _may_replace(self) -> bool:
         # When every chosen update is needed, the result must not depend on who was up.
-        return self.quorum < self._size or self._rules.quorum is self._rules.per_round is None
+        is_open_to_all = self._rules.quorum is None and self._rules.per_round is None
+        return is_open_to_all or self.quorum < self._size
 
     def _reserves(self) -> list[str]:
         others = (name for name in self._roster.members if name not in self.seats)

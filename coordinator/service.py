@@ -27,14 +27,6 @@ class Service:
         self._conductor, self._authority = conductor, authority
         self._serve = conductor.gate.serve
         self._transfers = Transfers(conductor)
-        run = conductor.run
-        self._welcome = pb.Welcome(
-            run=run.progress.run,
-            recipe=run.recipe,
-            manifest=run.manifest.to_proto(),
-            frozen=run.progress.frozen.to_proto(),
-            lease_seconds=run.job.workers.lease,
-        )
 
     def handler(self) -> grpc.GenericRpcHandler:
         """In place of the generated one, since transfers frame their own chunks."""
@@ -71,9 +63,10 @@ class Service:
         changed = attendees[caller.name] = asyncio.Event()
         self._conductor.hear(caller, pb.Heartbeat())
         speaking = asyncio.create_task(self._speak(context, caller, changed))
+        speaking.add_done_callback(self._check_speaker)
         try:
             while isinstance(heartbeat := await context.read(), pb.Heartbeat):
-                self._conductor.gate.charge(caller)
+                self._conductor.gate.charge(caller.key)
                 self._conductor.hear(caller, heartbeat)
                 changed.set()  # the moment to look at its certificate's age
         finally:
@@ -84,7 +77,8 @@ class Service:
         renewal_due = self._authority.renewal_due(caller.certificate)
         told = None
         with suppress(grpc.aio.BaseError):  # a broken stream ends the reading too
-            await context.write(self._greeting(caller))
+            welcome = self._conductor.assignments.welcome
+            await context.write(pb.Directive(welcome=welcome(caller.name, caller.index)))
             while True:
                 changed.clear()
                 if datetime.now(timezone.utc) >= renewal_due:
@@ -101,15 +95,13 @@ class Service:
     def _with_enclosure(self, directive: pb.Directive) -> pb.Directive:
         if not (directive.HasField("assignment") and self._conductor.round):
             return directive
-        enclosure = self._conductor.run.enclosure(directive.assignment)
+        enclosure = self._conductor.assignments.enclosure(directive.assignment)
         self._conductor.round.bytes_down += len(enclosure)
         return pb.Directive(assignment=directive.assignment, enclosure=enclosure)
 
-    def _greeting(self, caller: Caller) -> pb.Directive:
-        greeting = pb.Directive(welcome=self._welcome)
-        count = max(self._conductor.run.job.workers.count, caller.index + 1)
-        greeting.welcome.site.CopyFrom(pb.Site(name=caller.name, index=caller.index, count=count))
-        return greeting
+    def _check_speaker(self, speaking: "asyncio.Task[None]") -> None:
+        if not speaking.cancelled() and isinstance(error := speaking.exception(), Exception):
+            self._conductor.fail(error)
 
     def _certify(self, caller: Caller, key: CertificatePublicKeyTypes) -> pb.Certificate:
         subject = self._conductor.sites.entries[caller.index].worker_subject

@@ -11,6 +11,8 @@ from fedstride.common.blobs import CHUNK, Bytes
 from fedstride.common.compression import Codec
 from fedstride.common.manifest import Packing
 from fedstride.coordinator.inspection import Inspection
+from fedstride.coordinator.progress import Progress
+from fedstride.coordinator.store import RunStore
 
 
 class Defect(Exception):
@@ -19,6 +21,29 @@ class Defect(Exception):
 
 class Damaged(Exception):
     """Bytes kept from an earlier try do not match, so the update must be sent from its start."""
+
+
+class Spool:
+    def __init__(
+        self, store: RunStore, progress: Progress, packing: Packing, codec: Codec | None
+    ) -> None:
+        self.update_size = codec.size if codec else packing.size
+        self._folder, self._spares = files.make_folder(store.state.spool), Spares()
+        self._store, self._progress, self._packing, self._codec = store, progress, packing, codec
+
+    def path(self, number: int, index: int) -> Path:
+        return self._folder / f"{self._progress.lineage}-{number}-{index}"
+
+    def intake(self, number: int, index: int, afresh: bool) -> "Intake":
+        path, start = self.path(number, index), self._store.path(self._progress.head.blob)
+        return Intake(path, self._packing, start, self._codec, self._spares, afresh=afresh)
+
+    def recycle(self) -> None:
+        self._spares.restock(self._folder.iterdir())
+
+    def empty(self) -> None:
+        self._spares = Spares()
+        files.keep_only(self._folder, set())
 
 
 class Intake:

@@ -65,6 +65,6 @@ def position(progress: Progress) -> dict[str, Any]:
     return {
         "round": progress.head.round,
         "rounds": progress.job["rounds"],
-        "checkpoints": [checkpoint.round for checkpoint in progress.checkpoints],
+        "checkpoints": [checkpoint.round for checkpoint in progress.sound_checkpoints()],
         "best": progress.best.round,
     }

@@ -54,10 +54,11 @@ class RunStore:
         files.keep_only(self.state.checkpoints, {blob.digest for blob in progress.blobs()})
 
     def checkpoint(self, progress: Progress, which: str) -> Checkpoint:
-        """`which` is a round's number, "best" or "last"."""
-        known = {str(checkpoint.round): checkpoint for checkpoint in progress.checkpoints}
+        """`which` is a round's number, "best" or "last". A diverged one is not on offer."""
+        sound = progress.sound_checkpoints()
+        known = {str(checkpoint.round): checkpoint for checkpoint in sound}
         rounds = ", ".join(known)
-        known |= {"best": progress.best, "last": progress.head}
+        known |= {"best": progress.best, "last": sound[-1]}
         if which.lower() not in known:
             raise FedstrideError(
                 f"There is no checkpoint of round {which}. Those kept are of rounds {rounds}; "
@@ -80,7 +81,7 @@ class RunStore:
         self.commit(progress)
 
     def _complete_metrics(self, progress: Progress) -> None:
-        tail = progress.metrics_tail.encode()
+        tail = "".join(line.to_json() for line in progress.metrics_tail).encode()
         with files.open_private(self.state.metrics, "a+b") as file:
             size = min(progress.metrics_size, file.tell())  # its owner may have emptied it
             file.seek(size)
@@ -89,4 +90,4 @@ class RunStore:
                 file.write(tail)
                 file.flush()
             os.fsync(file.fileno())
-        progress.metrics_size, progress.metrics_tail = size + len(tail), ""
+        progress.metrics_size, progress.metrics_tail = size + len(tail), []

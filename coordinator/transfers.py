@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable
-from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -27,13 +26,14 @@ _UNWANTED = pb.Verdict(outcome=pb.Verdict.UNWANTED)
 class Transfers:
     def __init__(self, conductor: Conductor) -> None:
         self._conductor, self._run = conductor, conductor.run
+        self._assignments = conductor.assignments
         self._downloads = asyncio.Semaphore(limits.TRANSFERS)
         self._maps: WeakValueDictionary[Blob, memoryview] = WeakValueDictionary()
         self._uploads = asyncio.Semaphore(limits.TRANSFERS)
 
     async def download(self, request: pb.DownloadRequest, context: Context, caller: Caller) -> None:
         async with self._downloads:
-            round_, blob = self._conductor.round, self._run.offered(request.digest)
+            round_, blob = self._conductor.round, self._assignments.offered(request.digest)
             if not (round_ and round_.wants(caller.name) and blob):
                 raise Abort(grpc.StatusCode.FAILED_PRECONDITION, "your assignment does not name it")
             data = self._mapped(blob)
@@ -57,12 +57,18 @@ class Transfers:
     async def _receive(self, context: Context, caller: Caller) -> pb.Verdict:
         update = _expect("update", await _patiently(context.read())).update
         round_, name = self._conductor.round, caller.name
-        if not (round_ and round_.wants(name) and update.ticket == self._run.ticket(round_, name)):
+        if not (
+            round_
+            and round_.wants(name)
+            and update.ticket == self._assignments.ticket(round_, name)
+        ):
             return _UNWANTED
         if defect := report_defect(update, self._run.manifest):
             return self._reject(round_, name, defect)
         if not round_.trains:
             update.examples = 0
+        if not (self._run.sites_evaluate and update.test_examples):
+            update.ClearField("test")
         try:
             if update.examples:
                 await self._spool(round_, context, caller, is_granted=update.granted)
@@ -82,7 +88,7 @@ class Transfers:
         # The grant comes before any chunk: gRPC would buffer those that we were not ready for.
         async with self._uploads:
             intake = await in_thread(
-                partial(self._run.intake, round_, caller.index, afresh=is_granted)
+                self._run.spool.intake, round_.number, caller.index, is_granted
             )
             try:
                 if not is_granted:
@@ -115,9 +121,15 @@ def _expect(kind: str, part: object) -> pb.UploadPart:
 
 async def _patiently(step: Awaitable[Result]) -> Result:
     """A stalled transfer must give its place to others in the end."""
+    task = asyncio.ensure_future(step)
     try:
-        return await asyncio.wait_for(step, limits.CHUNK_SECONDS)
-    except asyncio.TimeoutError:
-        raise Abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the transfer stalled") from None
+        # Not wait_for, which before Python 3.12 can swallow the cancellation of its caller.
+        await asyncio.wait([task], timeout=limits.CHUNK_SECONDS)
+        if not task.done():
+            raise Abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the transfer stalled")
+        return task.result()
     except grpc.aio.BaseError:
         raise Abort(grpc.StatusCode.UNAVAILABLE, "the stream broke") from None
+    finally:
+        if not (task.cancel() or task.cancelled()):
+            task.exception()  # or asyncio would log it as never retrieved

@@ -42,6 +42,11 @@ def run_locally(
     for each in data:
         if not each.exists():
             raise FedstrideError(f"workers.data names {each}, which does not exist.")
+    if (path / "workers" / f"site-{count}").exists():
+        raise FedstrideError(
+            f"The run in {path} has more than workers.count = {count} sites, and would wait for "
+            "them. Use another --state folder for a new run."
+        )
     threads = threads or max(1, _cores() // (job.workers.per_round or count))
     importlib.import_module("torch._dynamo")  # which every optimiser imports on first use
     serving, notify = _PROCESSES.Pipe(duplex=False)

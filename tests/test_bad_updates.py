@@ -10,6 +10,7 @@ import pytest
 
 from fedstride.common import limits
 from fedstride.common.blobs import Blob
+from fedstride.coordinator.divergence import Diverged, Watch
 from fedstride.proto import federation_pb2 as pb
 from tests.support import reference
 from tests.support.faults import limit
@@ -148,3 +149,25 @@ def test_connections_past_the_limit_are_refused_while_others_carry_on(fed):
         assert last.recv(1) == b""
         hold.unlink()
         coordinator.succeeds()
+
+
+def test_a_restart_does_not_publish_what_the_last_scores_condemned(fed):
+    fed.job("TestedBowl", 3, 1, local={"lr": 5}, algorithm={"name": "fedavg"})
+    for _ in range(2):
+        fed.run().fails("it diverged after round 3: the test loss", "fedstride rollback 2")
+        assert fed.model()["w"].tolist() == [1, 16, 8.5]
+    fed.admin("export", 3, "--out", "x").fails("no checkpoint of round 3")
+
+
+def test_one_site_can_neither_raise_the_alarm_nor_silence_it():
+    def updates(*losses):
+        return [
+            pb.Update(examples=1, first_loss=x, train_loss=x, test={"loss": x} if x > 9 else {})
+            for x in losses
+        ]
+
+    watch = Watch({})
+    watch.check_sites(updates(2, 3, 1e308), is_untrained=True)
+    watch.check_sites(updates(2, 3, float("inf")), is_untrained=False)
+    with pytest.raises(Diverged, match="training loss started at 3 and is 4e"):
+        watch.check_sites(updates(2, 4000, 4000), is_untrained=False)

@@ -58,3 +58,13 @@ def test_scores_weigh_a_short_batch_by_its_size():
 def test_the_default_loss_says_what_to_do_about_dicts():
     with pytest.raises(FedstrideError, match="Define loss"):
         Plain().loss(nn.Identity(), {"x": 1, "y": 2})
+
+
+def test_a_bad_metric_is_not_quoted_where_the_coordinator_would_see_it():
+    class Chatty(Plain):
+        def metrics(self, model, batch):
+            return {"name": "Patient 4711"}
+
+    with pytest.raises(FedstrideError, match="one number for each name") as caught:
+        evaluate(Chatty(), nn.Identity(), [None])
+    assert "4711" not in str(caught.value)

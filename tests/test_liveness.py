@@ -88,3 +88,10 @@ def test_a_worker_that_stays_takes_the_next_job(fed):
     fed.job("Bowl", 2, 1, options={"width": 5}).coordinator("--sites-from", earlier).succeeds()
     assert len(fed.model()["w"]) == 5 and len(fed.lines()) == 2
     worker.says("waiting for the next job", times=2)
+
+
+def test_a_worker_stuck_in_its_task_cannot_keep_the_coordinator_up(fed):
+    fed.job("Held", 1, 2, workers={"quorum": 1, "deadline": 1, "lease": 2}).hold("site-0")
+    coordinator, (stuck, _) = fed.coordinator(), fed.workers()
+    coordinator.succeeds()
+    assert stuck.status is None

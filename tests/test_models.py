@@ -96,3 +96,9 @@ def test_run_fails_with_the_task_even_if_a_quorum_is_left(fed):
 
 def test_changing_a_frozen_parameter_is_not_silently_lost(fed):
     fed.job("Spoiled", 2, 1, options={"how": "frozen"}).run().fails("register_buffer")
+
+
+def test_a_stream_that_ends_in_a_lone_unlabelled_example(fed):
+    fed.job("Streamed", 3, 1).run().succeeds()
+    assert all(0 < line["train_loss"] < 5 for line in fed.lines())
+    assert fed.model()["1.num_batches_tracked"] == 3  # the batch of 32 alone

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedstride.common import limits
-from fedstride.common.arrival import Spares
+from fedstride.common.arrival import Arrival, Spares
 from fedstride.common.blobs import CHUNK, Blob, rechunk
 from fedstride.common.errors import FedstrideError
+from fedstride.common.framing import frame, reader
 from fedstride.common.manifest import Manifest, Packing, TensorSpec
 from fedstride.common.weights import Weights
 from fedstride.coordinator.spool import Damaged, Defect, Intake
@@ -63,6 +64,27 @@ def test_rechunking_keeps_the_bytes(sizes):
     chunks = list(rechunk(pieces))
     assert b"".join(chunks) == b"".join(pieces)
     assert all(len(chunk) == CHUNK for chunk in chunks[:-1]) and b"" not in chunks
+
+
+@given(st.sampled_from([0, 1, 127, 128, 16383, 16384, CHUNK, 2**21]), st.binary(max_size=3))
+def test_framing_by_hand_agrees_with_protobuf(size, tail):
+    for kind in (pb.DownloadPart, pb.UploadPart):
+        encoded = frame([DATA[:size], tail])
+        assert encoded == kind(chunk=DATA[:size] + tail).SerializeToString()
+        assert reader(kind)(encoded) == DATA[:size] + tail
+        closing = kind(closing=BLOB.to_proto())
+        assert reader(kind)(encoded + closing.SerializeToString()) == closing
+
+
+def test_a_spare_is_written_over_and_leaves_nothing_behind(new_folder):
+    folder, spares = new_folder(), Spares()
+    (folder / "old").write_bytes(bytes(4 * CHUNK))
+    spares.restock(folder.iterdir())
+    arrival = Arrival(folder / "new", len(DATA), spares)
+    arrival.add(DATA[:CHUNK])
+    arrival.settle()
+    assert [path.read_bytes() for path in folder.iterdir()] == [DATA[:CHUNK]]
+    assert Arrival(folder / "new", len(DATA), spares).resumed_at == CHUNK
 
 
 @given(damaged_chunks())

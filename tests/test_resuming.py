@@ -5,6 +5,8 @@ import json
 import pytest
 from safetensors.torch import load_file
 
+from fedstride.common.blobs import Blob
+from fedstride.coordinator.progress import Checkpoint, Line, Progress
 from tests.support import reference
 from tests.support.federation import Federation
 
@@ -105,3 +107,20 @@ def test_a_newer_format_is_left_alone(fed):
     fed.job("Bowl", 1, 1).invite("a")
     (fed.state / "fedstride.json").write_text('{"role": "coordinator", "format": 2}')
     fed.run().fails("has format 2, and this fedstride reads format 1")
+
+
+def test_a_run_that_never_finished_a_round_gives_way_to_a_mended_task(fed):
+    fed.job("Broken", 1, 2).run().fails("FileNotFoundError", traceback=True)
+    assert "starting afresh" in fed.job("Bowl", 1, 2).run().succeeds().stderr
+    fed.job("Bowl", 2, 1).run().fails("more than workers.count = 1")
+
+
+def test_a_round_with_no_test_scores_is_not_the_best():
+    blob = Blob.of([])
+    progress = Progress(run="", job={}, frozen=blob, checkpoints=[Checkpoint(round=0, blob=blob)])
+    blank = {"seconds": 0, "workers": [], "rejected": {}, "missing": [], "bytes_up": 0}
+    for number, test in ((1, {"loss": 0.5}), (2, {})):
+        progress.add(Checkpoint(round=number, blob=blob), None, None)
+        progress.unscored = Line(round=number, bytes_down=0, train_loss=0.1, test=test, **blank)
+        progress.record(progress.unscored)
+    assert progress.best.round == 1

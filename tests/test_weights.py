@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from fedstride.common.errors import FedstrideError
-from fedstride.common.weights import Weights
+from fedstride.common.weights import Weights, move
 
 
 def holding(tensor):
@@ -54,3 +54,9 @@ def test_freezing_along_the_way_is_fine_but_unfreezing_is_named():
     assert weights.refresh() is None
     model.bias.requires_grad_(True)
     assert "tensor bias is float32 [1] (trainable) after training" in weights.refresh()
+
+
+def test_a_shared_buffer_stays_tied_on_another_device():
+    mask = torch.ones(2)
+    model = move(nn.Sequential(holding(mask), holding(mask)), torch.device("meta"))
+    assert model[0].odd is model[1].odd and model[0].odd.is_meta

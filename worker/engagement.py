@@ -15,7 +15,7 @@ from fedstride.common.manifest import Manifest
 from fedstride.common.site import Site
 from fedstride.common.task import Task
 from fedstride.common.values import from_table
-from fedstride.common.weights import Weights
+from fedstride.common.weights import Weights, move
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.orders import Withdrawn
 from fedstride.worker.outbox import Parcel
@@ -31,7 +31,7 @@ class Engagement:
         self.frozen = Blob.from_proto(welcome.frozen)
         recipe, expected = _read_recipe(welcome), Manifest.from_proto(welcome.manifest)
         task, model = build(task_class, recipe)
-        self._weights = Weights(model.to(device))
+        self._weights = Weights(move(model, device))
         manifest = self._weights.manifest
         if difference := manifest.difference(expected, "on this worker", "on the coordinator"):
             raise FedstrideError(f"This worker's model is not the coordinator's: {difference}.")

@@ -52,7 +52,7 @@ class Worker:
             if not stay:
                 return
             log.info("waiting for the next job")
-        log.info("the job was done already, and its coordinator has not come back")
+        log.info("the job was done already, and its coordinator is gone; --stay waits for one")
 
     def _wind_up(self, end: pb.End, *, stay: bool) -> None:
         self._outbox.clear()

@@ -1,6 +1,6 @@
 """The files that one assignment names: found on the disk, rebuilt from differences, or fetched."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from fedstride.common.blobs import Blob, Bytes
@@ -22,7 +22,8 @@ class Supplies:
 
     def start(self, packing: Packing, frozen: Blob) -> Path:
         """The round's global. What no assignment can name any more is deleted."""
-        path = self._rebuild(packing)
+        steps = self._assignment.steps
+        path = self._rebuild(packing, self._start, steps) if steps else None
         self._store.keep_only(filter(None, [self._start, self._anchor, frozen]))
         return path or self._download(self._start)
 
@@ -46,18 +47,12 @@ class Supplies:
     def save_residual(self, pieces: Iterable[Bytes]) -> Blob:
         return self._store.put(pieces, beside=self._start)
 
-    def _rebuild(self, packing: Packing) -> Path | None:
+    def _rebuild(self, packing: Packing, wanted: Blob, steps: Sequence[pb.Step]) -> Path | None:
         """From the newest global held. The steps on offer are smaller than a whole one."""
-        steps = self._assignment.steps
-        if not steps:
-            return None
-        way = [*(Blob.from_proto(step.base) for step in steps), self._start]
-        position = len(steps)
-        while not (path := self._store.find(way[position])) and position:
-            position -= 1
-        for step, reached in zip(steps[position:], way[position + 1 :], strict=True):
-            if path:
-                difference = self._download(Blob.from_proto(step.difference))
-                self._store.put(Codec(packing, step.bits).apply(path, difference))
-                path = self._store.find(reached)
-        return path
+        if (path := self._store.find(wanted)) or not steps:
+            return path
+        last = steps[-1]
+        if base := self._rebuild(packing, Blob.from_proto(last.base), steps[:-1]):
+            difference = self._download(Blob.from_proto(last.difference))
+            self._store.put(Codec(packing, last.bits).apply(base, difference))
+        return self._store.find(wanted)

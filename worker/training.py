@@ -1,13 +1,14 @@
 """One site's part of a round, apart from any network: score the global, then train from it."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedstride.common.batches import Batches, count_examples
 from fedstride.common.blobs import map_file
@@ -20,6 +21,7 @@ from fedstride.common.site import Site
 from fedstride.common.task import Task
 from fedstride.common.weights import Weights, unpack
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.batch_norm import allow_lone_examples
 from fedstride.worker.stride import Stride, coefficient
 
 
@@ -35,11 +37,7 @@ class Trainer:
     ) -> None:
         self._task, self._weights, self._model = task, weights, weights.model
         self._recipe, self._site, self._device = recipe, site, device
-        self._batch_norms = [
-            module
-            for module in self._model.modules()
-            if isinstance(module, nn.modules.batchnorm._BatchNorm)
-        ]
+        has_batch_norm = allow_lone_examples(self._model)
         # By address, so that a parameter that is a transposed view of another moves once.
         self._accelerated = {
             (weights[spec.name].data_ptr(), spec.size): spec.name
@@ -49,9 +47,7 @@ class Trainer:
         self._masked = set(self._accelerated)
         batches = partial(Batches, batch_size=recipe.local.batch_size, device=device)
         seed_everything(recipe.seed, "data", site.index)
-        self._train = batches(
-            task.train_data(site), shuffle=True, no_lone_example=bool(self._batch_norms)
-        )
+        self._train = batches(task.train_data(site), shuffle=True, no_lone_example=has_batch_norm)
         test = task.test_data(site)
         self._test = None if test is None else batches(test)
         if not (self._train.examples and len(self._train)):
@@ -93,9 +89,6 @@ class Trainer:
     def _descend(self, batches: Iterable[Any], stride: Stride | None) -> tuple[float, float]:
         """The first batch's loss, and the mean loss."""
         self._model.train()
-        if self._train.examples == 1:  # one example has no variance to normalise by
-            for module in self._batch_norms:
-                module.eval()
         parameters = [each for each in self._model.parameters() if each.requires_grad]
         optimizer = self._task.optimizer(parameters, self._recipe.local.lr)
         losses = _Losses()
@@ -151,8 +144,13 @@ class _Losses:
         if not self._examples:
             self.first = loss.item()
         # Reading a number from an accelerator would make every step wait for it.
-        self._total += (loss.item() if loss.is_cpu else loss.detach().float().sum()) * examples
+        value = loss.item() if loss.is_cpu else loss.detach().float().sum()
         self._examples += examples
+        # A batch whose labels are all ignored has a NaN loss, yet does the weights no harm.
+        if isinstance(value, Tensor):
+            self._total += value.nan_to_num(0.0, math.inf, -math.inf) * examples
+        elif not math.isnan(value):
+            self._total += value * examples
 
     def mean(self) -> float:
         return float(self._total) / self._examples

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import fedstride
 
@@ -32,10 +32,12 @@ class Bowl(fedstride.Task):
         return (index + 1) / 2 * (model["w"][:3] - target).square().sum()
 
 
-class ScoredBowl(Bowl):
+class TestedBowl(Bowl):
     def test_data(self, site):
         return TensorDataset(torch.full((site.index + 1,), site.index))
 
+
+class ScoredBowl(TestedBowl):
     def holdout_data(self):
         return TensorDataset(torch.zeros(2, dtype=torch.long))
 
@@ -215,6 +217,25 @@ class Zoo(Net):
 
     def holdout_data(self):
         return None
+
+
+class Streamed(Net):
+    """Batches that cannot be joined: the last is of one example, and all its labels are ignored."""
+
+    def train_data(self, site):
+        return Stream(super().train_data(site))
+
+
+class Stream(IterableDataset):
+    def __init__(self, pairs):
+        self.pairs = pairs
+        pairs.tensors[1][-1] = -100
+
+    def __len__(self):
+        return len(self.pairs)
+
+    def __iter__(self):
+        return iter(self.pairs)
 
 
 class Wider(Net):

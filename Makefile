@@ -6,6 +6,7 @@ PROTOC := build/protoc
 PROTO_OUT ?= .
 
 .PHONY: demo test lint proto check-proto check-wheel chaos soak
+.PHONY: bench bench-peers bench-shapes bench-scale bench-step bench-fashion bench-race
 
 demo: $(READY)
 	$(BIN)/fedstride demo
@@ -23,6 +24,24 @@ chaos: $(READY)
 
 soak: $(READY)
 	$(BIN)/pytest -s --timeout=0 tests/long/test_soak.py
+
+# NVFlare listens on every interface, so benchmarks run where loopback is the only one.
+BENCH := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/python -m
+
+bench-peers: $(READY)
+	$(BIN)/python -m benchmarks.environments
+
+bench bench-race: bench-peers
+bench:
+	$(BENCH) benchmarks.rounds $(ARGS)
+
+bench-race bench-shapes bench-scale bench-step bench-fashion: $(READY)
+	$(BENCH) benchmarks.$(@:bench-%=%) $(ARGS)
+
+bench-shapes: $(VENV)/bench-ready
+$(VENV)/bench-ready: requirements/bench.txt $(READY)
+	$(BIN)/pip install -q -r $<
+	touch $@
 
 $(READY): pyproject.toml requirements/runtime.txt requirements/dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -48,4 +67,4 @@ check-proto:
 check-wheel: $(READY)
 	.ci/check-wheel $(BIN)/python
 
--include deploy/deploy.mk
+include deploy/deploy.mk

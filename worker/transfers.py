@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import grpc
 
+from fedstride.common import limits
 from fedstride.common.blobs import Blob, Bytes, Tally, regroup
 from fedstride.common.framing import SERVICE, frame, reader
 from fedstride.common.logs import log
@@ -56,10 +57,13 @@ class Transfers:
         return self._persist(attempt, order)
 
     def upload(self, parcel: Parcel, order: Order) -> pb.Verdict:
-        while True:
+        verdict = pb.Verdict(outcome=pb.Verdict.RESEND)
+        while verdict.outcome == pb.Verdict.RESEND:
             verdict = self._persist(partial(self._offer, parcel, order), order)
-            if verdict.outcome != pb.Verdict.RESEND:
-                return verdict
+        # The coordinator's gRPC keeps up to a megabyte for each connection that has uploaded.
+        if order.welcome.site.count > limits.TRANSFERS:
+            self.close()
+        return verdict
 
     def close(self) -> None:
         if self._channel:

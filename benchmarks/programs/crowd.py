@@ -7,6 +7,7 @@ import asyncio
 import resource
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +35,15 @@ def enrol(state: Path, address: Address, name: str) -> Credential:
 
 
 async def attend(credential: Credential) -> None:
-    control, bulk = (
-        FederationStub(grpc.aio.secure_channel(*channel_arguments(credential, DEFAULT_LEASE)))
-        for _ in range(2)
-    )
+    connect = partial(grpc.aio.secure_channel, *channel_arguments(credential, DEFAULT_LEASE))
+    control = FederationStub(connect())
     stream, ended = control.Attend(wait_for_ready=True), asyncio.Event()
     digest = Manifest.from_proto((await stream.read()).welcome.manifest).digest
     beating = asyncio.create_task(beat(stream, ended))
     while not (directive := await stream.read()).HasField("end"):
         if directive.HasField("assignment"):
-            await echo(bulk, directive.assignment, digest)
+            async with connect() as bulk:  # as a worker in a large federation does
+                await echo(FederationStub(bulk), directive.assignment, digest)
     ended.set()
     await beating
     await stream.code()

@@ -4,7 +4,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -108,9 +108,13 @@ def make_folder(path: Path) -> Path:
 
 
 def keep_only(folder: Path, names: set[str]) -> None:
-    for path in folder.iterdir():
+    """The others lose their names at once. Freeing a large file is slow, so it happens later."""
+    for path in list(folder.iterdir()):
         if path.name not in names:
-            path.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                file = path.open("rb")
+                path.unlink()
+                in_background(file.close)
 
 
 @contextmanager

@@ -15,10 +15,6 @@ Part = TypeVar("Part", pb.DownloadPart, pb.UploadPart)
 SERVICE = pb.DESCRIPTOR.services_by_name["Federation"].full_name
 _CHUNK_TAG = 1 << 3 | 2  # field 1, length-delimited, in both kinds of part
 
-# glibc gives freed memory back to the kernel above twice the largest block that it has freed, so
-# each chunk's buffers would be paged in anew. Freeing one large block, never touched, stops that.
-bytes(16 << 20)
-
 
 def frame(pieces: Sequence[Bytes]) -> bytes:
     """The serialised part whose chunk is these pieces, end to end."""

@@ -18,5 +18,6 @@ CONNECTIONS = 3 * SITES  # a worker holds two
 STREAMS_PER_CONNECTION = 8
 CALL_BURST = 100
 CALLS_PER_SECOND = 20
-TRANSFERS = 32  # each way; gRPC buffers some 4 MiB for each
+TRANSFERS = 32  # each way
+UPLOAD_WINDOW = 2 << 20  # bytes in flight for each
 CHUNK_SECONDS = 300  # so links down to 28 kbit/s

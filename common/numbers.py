@@ -22,6 +22,8 @@ def is_floating(dtype: str) -> bool:
 
 def widen(data: Bytes, dtype: str) -> Array:
     """Floats as float32 or wider, complex numbers as pairs, the rest as they are. Read only."""
+    if dtype == "bfloat16":  # the upper half of a float32
+        return np.left_shift(np.frombuffer(data, np.uint16), 16, dtype=np.uint32).view(np.float32)
     if dtype in _NARROW:
         return torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype)).float().numpy()
     return np.frombuffer(data, "float32" if dtype == "complex64" else dtype)

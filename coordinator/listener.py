@@ -25,6 +25,9 @@ def listen_for_workers(
             # Patient, since a ping may wait behind chunks. Leases are what find dead workers.
             *keepalive_options(lease, least_timeout=limits.CHUNK_SECONDS),
             ("grpc.http2.min_ping_interval_without_data_ms", 500),
+            # Left to probe, gRPC would let each upload run tens of megabytes ahead of the spool.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", limits.UPLOAD_WINDOW),
             ("grpc.so_reuseport", 0),  # or two coordinators would share a port silently
             ("grpc.max_concurrent_streams", limits.STREAMS_PER_CONNECTION),
             (

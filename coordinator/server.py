@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedstride.common import allocator
 from fedstride.common.address import Address
 from fedstride.common.errors import describe
 from fedstride.common.job import Job
@@ -38,6 +39,8 @@ def serve(
     watch: Callable[[Status], None] = lambda status: None,
 ) -> None:
     """`folder` is where the job's task file is. `watch` is first called once the port is open."""
+    allocator.reuse_freed_buffers()
+    allocator.share_heaps()
     state.create()
     with state.locked():
         authority = federation.open_authority(state, host.authority)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fedstride.common import shutdown
+from fedstride.common import allocator, shutdown
 from fedstride.common.address import Address
 from fedstride.common.credentials import Credential
 from fedstride.common.devices import use_device
@@ -36,6 +36,7 @@ class Host:
 def work(state: WorkerState, invitation: Callable[[], Credential | None], host: Host) -> None:
     if host.data and not host.data.exists():
         raise FedstrideError(f"The data {host.data} does not exist.")
+    allocator.reuse_freed_buffers()
     device = use_device(host.device, host.threads, host.turn)
     task_class = find_task(host.task, host.folder)
     state.create()

@@ -39,7 +39,7 @@ def markdown(results: Sequence[Result]) -> str:
 def _table(title: str, results: Sequence[Result]) -> str:
     samples = {
         (result.contender, result.work.name): [
-            value for run in result.repeats for value in MEASURES[title](run)
+            value for run in result.repeats for value in MEASURES[title](run) if value
         ]
         for result in results
     }
@@ -59,7 +59,7 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 def _cell(values: list[float], baseline: list[float] | None) -> str:
     if not values:
-        return "skipped"
+        return "-"
     text = _number(median(values))
     if len(values) > 1:
         text += f" ({_number(min(values))} to {_number(max(values))})"

@@ -72,20 +72,18 @@ class Conductor:
 
         decision = await self._until(advance)
         members = dict(self.roster.members)
-        self._tell(round_.unanswered)
-        late = told - round_.accepted.keys() - round_.rejected.keys()
-        if transfers := self.gate.end_transfers(late, "the round has closed"):
-            await asyncio.wait(transfers)  # so that none is still writing to the spool
-        for name in round_.unanswered:
-            log.warning(
-                "round %d went on without %s (%s)",
-                number,
-                name,
-                round_.excuse(name, time.monotonic()),
-            )
+        await self._call_off(round_, told - round_.accepted.keys() - round_.rejected.keys())
         if isinstance(decision, Halt):
             await in_thread(self.run.halt, round_, decision.reason)
         await in_thread(self.run.close, round_, members)
+
+    async def _call_off(self, round_: Round, late: set[str]) -> None:
+        for name in round_.unanswered:
+            excuse = round_.excuse(name, time.monotonic())
+            log.warning("round %d went on without %s (%s)", round_.number, name, excuse)
+        self._tell(late)
+        if transfers := self.gate.end_transfers(late, "the round has closed"):
+            await asyncio.wait(transfers)  # so that none is still writing to the spool
 
     async def _dismiss(self, end: pb.End) -> None:
         self.end = end

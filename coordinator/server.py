@@ -61,7 +61,6 @@ async def _serve(
     )
     servers = [server, listener.listen_for_health_checks(host.health)] if host.health else [server]
     advertised = federation.announce(state, bound, host.advertise)
-    state.status.unlink(missing_ok=True)
 
     # These import torch, which takes seconds; `invite` works from here on.
     from fedstride.common.devices import use_device

@@ -1,10 +1,12 @@
 """A snapshot of the run, for `fedstride status` and the live display."""
 
+from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from fedstride.common import files
+from fedstride.common.errors import FedstrideError
 from fedstride.coordinator.layout import CoordinatorState
 from fedstride.coordinator.progress import Line, Progress
 from fedstride.coordinator.sites import Entry, Sites
@@ -39,10 +41,12 @@ def standing(entry: Entry) -> str:
 def read_status(state: CoordinatorState) -> Status:
     state.require()
     status = Status(state="starting")
-    if state.status.exists() and state.status.stat().st_size:  # a power cut may empty it
+    with suppress(FileNotFoundError, FedstrideError):  # a power cut may have emptied it
         status = files.read_record(state.status, Status)
-    is_up = state.in_use()
-    if not is_up:
+    if state.in_use():
+        if _predates_this_start(state):
+            status = Status(state="starting")
+    else:
         status.waiting_for = ""
         if status.state not in ("done", "failed"):
             status.state = "stopped"
@@ -59,6 +63,13 @@ def read_status(state: CoordinatorState) -> Status:
             worker.state = standing(entry)
         status.workers.append(worker)
     return status
+
+
+def _predates_this_start(state: CoordinatorState) -> bool:
+    """Each start announces its address anew."""
+    with suppress(FileNotFoundError):
+        return state.status.stat().st_mtime_ns < state.address.stat().st_mtime_ns
+    return False
 
 
 def position(progress: Progress) -> dict[str, Any]:

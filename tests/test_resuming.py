@@ -12,8 +12,7 @@ from tests.support.federation import Federation
 
 
 def contents(folder):
-    kept = [folder / "run.json", folder / "metrics.jsonl", folder / "model.safetensors"]
-    return {path: path.read_bytes() for path in (*kept, *(folder / "checkpoints").iterdir())}
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_raising_rounds_extends_a_finished_run(fed, undisturbed):

@@ -114,7 +114,5 @@ def _report(update: pb.Update, verdict: pb.Verdict, seconds: float) -> None:
     if verdict.outcome == pb.Verdict.REJECTED:
         log.warning("round %d: the update was rejected: %s", number, verdict.reason)
     elif verdict.outcome == pb.Verdict.ACCEPTED and update.examples:
-        log.info(
-            "round %d: loss %.4g on %d examples, %.2f s",
-            *(number, update.train_loss, update.examples, seconds),
-        )
+        loss, examples = update.train_loss, update.examples
+        log.info("round %d: loss %.4g on %d examples, %.2f s", number, loss, examples, seconds)

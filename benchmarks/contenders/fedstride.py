@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def measure(work: Work, folder: Path, *, shape: str = "", together: bool = False) -> Measurement:
-    """By `coordinator`, `invite` and `worker`; or `together`, by `run`, whose memory is all one."""
+    """By `coordinator`, `invite` and `worker`; or `together`, by `run`, with memory unmeasured."""
     with Run(folder) as run:
         write_job(run, work, shape)
         if together:
@@ -31,7 +32,8 @@ def measure(work: Work, folder: Path, *, shape: str = "", together: bool = False
         if any(len(line["workers"]) != work.workers for line in lines(run)):
             raise ValueError("a round went on without one of the workers")
         check(run, work, shape)
-        return Measurement.of_run(work, run.started, round_ends(run), coordinator, workers)
+        measured = Measurement.of_run(work, run.started, round_ends(run), coordinator, workers)
+        return replace(measured, coordinator_peak_mb=0, worker_peak_mb=0) if together else measured
 
 
 def write_job(run: Run, work: Work, shape: str = "") -> None:

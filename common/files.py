@@ -29,11 +29,17 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def open_private(path: Path, mode: str) -> Iterator[BinaryIO]:
-    def opener(name: str, flags: int) -> int:
-        return os.open(name, flags, 0o600)
-
-    with naming(path), open(path, mode, opener=opener) as file:
+    with naming(path), open(path, mode, opener=_private) as file:
         yield file  # type: ignore[misc]
+
+
+def open_lock(path: Path) -> BinaryIO:
+    """Not `open_private`, which would blame this file for errors in all that the lock guards."""
+    return open(path, "ab", opener=_private)
+
+
+def _private(name: str, flags: int) -> int:
+    return os.open(name, flags, 0o600)
 
 
 def sync(*paths: Path) -> None:
@@ -120,7 +126,7 @@ def keep_only(folder: Path, names: set[str]) -> None:
 @contextmanager
 def exclusively(path: Path) -> Iterator[None]:
     """Waits for other processes and threads that hold the same lock file."""
-    with open_private(path, "ab") as file:
+    with open_lock(path) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:
             yield

@@ -71,7 +71,7 @@ class StateFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         # Unlike flock, lockf does not pass to DataLoader processes, which can outlive a kill.
-        with files.open_private(self.path / "lock", "ab") as file:
+        with files.open_lock(self.path / "lock") as file:
             give_up = time.monotonic() + _LOCK_PATIENCE
             while not _try_lock(file.fileno(), fcntl.LOCK_EX):
                 if time.monotonic() > give_up:

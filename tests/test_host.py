@@ -92,3 +92,10 @@ def test_signals_stop_everything_cleanly(fed, command, number):
         assert process.wait() == 128 + number
         assert not process.group() and "Traceback" not in process.stderr
     assert fed.status().state == "stopped"
+
+
+def test_a_lock_is_not_blamed_for_errors_under_it(tmp_path):
+    state = WorkerState(tmp_path)
+    with pytest.raises(OSError, match="other") as caught, state.locked(), state.editing():
+        raise OSError(errno.EINVAL, "other")
+    assert caught.value.filename is None

@@ -1,10 +1,13 @@
 """Full disks, taken ports, second processes and signals."""
 
+import errno
 import os
 import signal
 import subprocess
 
 import pytest
+
+from fedstride.worker.layout import WorkerState
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from fedstride.coordinator.status import read_status
 from tests.support.processes import Process, wait_for
 
 TASKS = Path(__file__).with_name("tasks.py")
-_PORTS = itertools.count()
+_PORTS = itertools.count(os.getpid() * 97)  # apart from any other test run on this host
 
 
 def free_port():

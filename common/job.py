@@ -97,7 +97,11 @@ class Recipe(Section):
     def _sendable(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if values.depth(options) > limits.OPTIONS_DEPTH:
             raise ValueError(f"options may be nested {limits.OPTIONS_DEPTH} deep at most")
-        if values.to_table(options).ByteSize() > limits.OPTIONS_BYTES:
+        try:
+            size = values.to_table(options).ByteSize()
+        except ValueError:
+            raise ValueError("options accepts whole numbers of up to 64 bits") from None
+        if size > limits.OPTIONS_BYTES:
             raise ValueError(f"options may hold {limits.OPTIONS_BYTES >> 10} KiB at most")
         return options
 

@@ -1,5 +1,6 @@
 """Writes a checkpoint as a safetensors file, under the task's own state-dict names."""
 
+import shutil
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -21,9 +22,14 @@ def publish(store: RunStore, progress: Progress, checkpoint: Checkpoint, path: P
     for spec in manifest.tensors:
         # A strict load wants every name of a tied tensor, and safetensors refuses shared memory.
         tensors |= {alias: tensors[spec.name].clone() for alias in spec.names[1:]}
-    with files.replacing(path) as draft:
-        try:
-            save_file(tensors, draft, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise FedstrideError(f"Cannot write {path}: {error}.") from None
-        draft.chmod(0o600)
+    # safetensors writes under a random name first, which a kill would leave behind for good.
+    scratch = path.with_name(f".{path.name}.scratch")
+    scratch.mkdir(0o700, exist_ok=True)
+    try:
+        with files.replacing(path) as draft:
+            save_file(tensors, scratch / path.name, metadata={"format": "pt"})
+            (scratch / path.name).replace(draft).chmod(0o600)
+    except SafetensorError as error:
+        raise FedstrideError(f"Cannot write {path}: {error}.") from None
+    finally:
+        shutil.rmtree(scratch)

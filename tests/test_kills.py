@@ -49,6 +49,7 @@ def test_the_coordinator_is_killed(fed, undisturbed, moment):
         process.succeeds()
     assert fed.outcome() == undisturbed.outcome()
     assert fed.lines()[: len(finished)] == finished
+    assert not list(fed.state.glob(".*"))  # no draft is left
     assert fed.trainings("site-0") == fed.trainings("site-1") == 4
 
 

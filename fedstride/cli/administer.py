@@ -24,7 +24,7 @@ _STARTUP_SECONDS = 5
 )
 @options.address("--advertise", help="Where the worker connects.  [default: the coordinator's]")
 @options.option(
-    "--out", type=options.PATH, metavar="FILE", help="Write it to a file that only you can read."
+    "--out", type=options.FILE, metavar="FILE", help="Write it to a file that only you can read."
 )
 def invite(
     name: str, state: Path, hours: float, advertise: Address | None, out: Path | None
@@ -108,7 +108,7 @@ def rollback(which: str, state: Path) -> None:
 @click.command()
 @click.argument("which", metavar="ROUND")
 @options.state
-@options.option("--out", type=options.PATH, metavar="FILE", required=True, help="Where to write.")
+@options.option("--out", type=options.FILE, metavar="FILE", required=True, help="Where to write.")
 def export(which: str, state: Path, out: Path) -> None:
     """Write the model of a ROUND, the "best" or the "last" as safetensors."""
     from fedstride.coordinator.layout import CoordinatorState

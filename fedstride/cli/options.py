@@ -11,6 +11,7 @@ from fedstride.common.address import Address
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path)
+FILE = click.Path(path_type=Path, dir_okay=False)
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:

@@ -4,9 +4,11 @@ import math
 import statistics
 from collections.abc import Collection, Iterable, Mapping
 
+from fedstride.coordinator.progress import Checkpoint
 from fedstride.proto import federation_pb2 as pb
 
 FACTOR = 1000
+SUSPECT_FACTOR = 10  # once a run has stopped, doubt costs nothing
 
 
 class Diverged(Exception):
@@ -42,6 +44,11 @@ class Watch:
         """Whether the global that these updates started from had blown up already."""
         first_losses = (update.first_loss for update in updates if update.examples)
         return bool(self._test_alarm(updates) or self._alarm("training", first_losses))
+
+    def is_suspect(self, checkpoint: Checkpoint) -> bool:
+        """Whether it was on its way to blowing up, by the loss that it was recorded with."""
+        bar = SUSPECT_FACTOR * max([1.0, *self._first.values()])
+        return checkpoint.merit is not None and -checkpoint.merit[-1] > bar
 
     def _test_alarm(self, updates: Collection[pb.Update]) -> str | None:
         return self._alarm("test", (update.test.get("loss", 0.0) for update in updates))

@@ -49,7 +49,7 @@ class Checkpoint(BaseModel):
     blob: Blob
     merit: tuple[float, ...] | None = None
     condemned: str = ""
-    """Why the run stopped, if the next round showed that this global had diverged."""
+    """Why the run stopped, if this global had diverged or begun to."""
 
 
 class Anchor(BaseModel):

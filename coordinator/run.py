@@ -71,8 +71,11 @@ class Run:
     def halt(self, round_: Round, reason: str) -> NoReturn:
         reports, head = round_.reports.values(), self.progress.head
         self._record_test_scores(reports)
-        if head.round and self._watch.condemns_start(reports):
-            head.condemned, head.merit = reason, None
+        for checkpoint in reversed(self.progress.checkpoints[1:]):  # the oldest always stands
+            blew_up = checkpoint is head and self._watch.condemns_start(reports)
+            if not (blew_up or self._watch.is_suspect(checkpoint)):
+                break
+            checkpoint.condemned = reason
         self.commit()
         self.give_up(reason)
 

@@ -105,13 +105,16 @@ def test_a_run_that_cannot_reach_its_quorum_stops_with_its_last_good_model(fed):
     assert fed.status().state == "failed" and len(fed.lines()) == 1
 
 
-@pytest.mark.parametrize("task", ["Bowl", "ScoredBowl"])
-def test_a_diverged_model_is_never_published(fed, task):
+@pytest.mark.parametrize(
+    ("task", "good", "model"), [("Bowl", 2, [1, 16, 8.5]), ("ScoredBowl", 1, [1, -4, -1.5])]
+)
+def test_a_diverged_model_is_never_published(fed, task, good, model):
     # Each step multiplies the distance by -4 and the loss by 16: all finite, and 4096 by round 3.
+    # Round 1 leaves a loss of 10, the most that passes. With no scores, that shows a round later.
     fed.job(task, 10, 1, local={"lr": 5}, algorithm={"name": "fedavg"})
-    fed.run().fails("it diverged", "last good model, from round 2")
-    assert fed.model()["w"].tolist() == [1, 16, 8.5]
-    fed.admin("rollback", 2).succeeds()
+    fed.run().fails("it diverged", f"last good model, from round {good}")
+    assert fed.model()["w"].tolist() == model
+    fed.admin("rollback", good).succeeds()
     fed.run("--set", "local.lr=1").succeeds()
     assert fed.model()["w"].tolist() == [1, 0, 0.5]
 
@@ -154,8 +157,8 @@ def test_connections_past_the_limit_are_refused_while_others_carry_on(fed):
 def test_a_restart_does_not_publish_what_the_last_scores_condemned(fed):
     fed.job("TestedBowl", 3, 1, local={"lr": 5}, algorithm={"name": "fedavg"})
     for _ in range(2):
-        fed.run().fails("it diverged after round 3: the test loss", "fedstride rollback 2")
-        assert fed.model()["w"].tolist() == [1, 16, 8.5]
+        fed.run().fails("it diverged after round 3: the test loss", "fedstride rollback 1")
+        assert fed.model()["w"].tolist() == [1, -4, -1.5]
     fed.admin("export", 3, "--out", "x").fails("no checkpoint of round 3")
 
 

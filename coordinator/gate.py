@@ -109,9 +109,10 @@ class Gate:
         entry = self._sites.entries[int(number)]
         if subject != (entry.invitation_subject if enrolling else entry.worker_subject):
             raise Refused("an invitation can only enrol, and only an invitation can")
-        if key != (entry.invitation if enrolling else entry.key):
-            replaced = "this invitation was revoked, or replaced by a newer one"
-            raise Refused(replaced if enrolling else REVOKED)
+        if enrolling:
+            entry.check_invitation(key)
+        elif key != entry.key:
+            raise Refused(REVOKED)
         return Caller(entry.name, entry.index, key, certificate)
 
     async def _run(

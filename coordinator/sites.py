@@ -30,6 +30,10 @@ class Entry(BaseModel):
     def revoked(self) -> bool:
         return self.key is None and self.invitation is None
 
+    def check_invitation(self, fingerprint: str) -> None:
+        if fingerprint != self.invitation:
+            raise Refused("this invitation was revoked, or replaced by a newer one")
+
     # What certificates say. Names stay out: X.509 would limit their length and alphabet.
     @property
     def worker_subject(self) -> str:
@@ -91,8 +95,7 @@ class Sites:
         """Asking again with the same key is allowed, since the first answer may have been lost."""
         with self._editing() as entries:
             entry = entries[index]
-            if entry.invitation != invitation:
-                raise Refused("this invitation was revoked, or replaced by a newer one")
+            entry.check_invitation(invitation)
             if entry.spent and entry.key != key:
                 raise Refused("this invitation was already used")
             if not entry.spent and time.time() > entry.expires:

@@ -3,7 +3,12 @@
 import logging
 import sys
 
+from fedstride.common import json_logs
+
 log = logging.getLogger("fedstride")
+"""A record's `extra={"fields": {...}}` become keys of its object in JSON logs."""
+
+_json_descriptor: int | None = None  # which forked children inherit
 
 
 def plain(text: str) -> str:
@@ -27,8 +32,20 @@ class _Lines(logging.Handler):
             self.handleError(record)
 
 
+def use_json() -> None:
+    """For this process and its children. Call it before `start_logging`, and before any thread."""
+    global _json_descriptor
+    _json_descriptor = json_logs.take_over_stderr()
+
+
+def is_json() -> bool:
+    return _json_descriptor is not None
+
+
 def start_logging(speaker: str = "", level: int = logging.INFO) -> None:
-    handler = _Lines()
+    handler = (
+        _Lines() if _json_descriptor is None else json_logs.JsonLines(_json_descriptor, speaker)
+    )
     prefix = f"{speaker}: " if speaker else ""
     handler.setFormatter(logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%Y-%m-%d %H:%M:%S"))
     log.handlers = [handler]

@@ -21,7 +21,7 @@ def print_status(status: Status) -> None:
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     kept = ", ".join(map(str, status.checkpoints))
     for line in (
-        f"{status.state}: {status.round} of {status.rounds or '?'} rounds finished",
+        _headline(status),
         *_details(status),
         f"checkpoints of rounds {kept}; the best is {status.best}" * bool(kept),
         status.error,
@@ -33,15 +33,23 @@ def print_status(status: Status) -> None:
 
 
 @contextmanager
-def live_progress() -> Iterator[Callable[[Status], None]]:
+def live_progress(*, stderr: bool = True) -> Iterator[Callable[[Status], None]]:
     """Under the log lines on a terminal; elsewhere the log lines are all."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr if stderr else sys.stdout).isatty():
         yield lambda status: None
         return
-    console = Console(stderr=True, highlight=False)
+    console = Console(stderr=stderr, highlight=False)
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         shutdown.on_signal(live.stop)
         yield lambda status: live.update(_panel(status), refresh=True)
+
+
+def one_line(status: Status) -> str:
+    return plain("; ".join(filter(None, [_headline(status), *_details(status)])))
+
+
+def _headline(status: Status) -> str:
+    return f"{status.state}: {status.round} of {status.rounds or '?'} rounds finished"
 
 
 def _details(status: Status) -> list[str]:
@@ -52,8 +60,9 @@ def _details(status: Status) -> list[str]:
 def _panel(status: Status) -> RenderableType:
     bar = Table.grid(padding=(0, 2))
     bar.add_row(
-        Text(f"round {status.round}/{status.rounds}", "bold"),
+        Text(f"round {status.round}/{status.rounds or '?'}", "bold"),
         ProgressBar(status.rounds, status.round, width=40),
+        status.state,
     )
     hidden = len(status.workers) - _LIVE_WORKERS
     return Group(

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from fedstride.common import shutdown
 from fedstride.common.errors import FedstrideError, TaskError, describe
-from fedstride.common.logs import plain
+from fedstride.common.logs import is_json, log, plain
 
 
 @contextmanager
@@ -18,10 +18,15 @@ def reporting_errors(speaker: str = "") -> Iterator[None]:
     except Exception as error:
         if shutdown.stopping.is_set():  # a mere effect of the signal, whose thread will exit
             threading.Event().wait()
-        lines = [f"{speaker}: " * bool(speaker) + f"error: {describe(error)}"]
-        if shown := _worth_a_traceback(error):
-            lines[:0] = "".join(traceback.format_exception(shown)).splitlines()
-        sys.stderr.write("".join(plain(line) + "\n" for line in lines))
+        shown = _worth_a_traceback(error)
+        trace = "".join(traceback.format_exception(shown)) if shown else ""
+        if is_json():
+            log.error(
+                "%s", describe(error), extra={"fields": {"traceback": trace} if trace else {}}
+            )
+        else:
+            last = f"{speaker}: " * bool(speaker) + f"error: {describe(error)}"
+            sys.stderr.write("".join(plain(line) + "\n" for line in [*trace.splitlines(), last]))
         sys.exit(1)
 
 

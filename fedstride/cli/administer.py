@@ -68,22 +68,6 @@ def revoke(name: str, state: Path) -> None:
 
 
 @click.command()
-@options.state
-@options.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def status(state: Path, as_json: bool) -> None:
-    """Show the round, each worker, and what the round waits for."""
-    from fedstride.coordinator.layout import CoordinatorState
-    from fedstride.coordinator.status import read_status
-    from fedstride.display import print_status
-
-    snapshot = read_status(CoordinatorState(state))
-    if as_json:
-        click.echo(snapshot.model_dump_json())
-    else:
-        print_status(snapshot)
-
-
-@click.command()
 @click.argument("which", metavar="ROUND")
 @options.state
 def rollback(which: str, state: Path) -> None:
@@ -142,4 +126,4 @@ def health(address: str) -> None:
         raise FedstrideError(f"{address} is not serving.")
 
 
-COMMANDS = [invite, revoke, status, rollback, export, health]
+COMMANDS = [invite, revoke, rollback, export, health]

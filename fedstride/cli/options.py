@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,3 +40,4 @@ settings = option(
 )
 device = option("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps.")
 threads = option("--threads", type=click.IntRange(1), help="Cap each process's compute threads.")
+json_logs = partial(option, "--json-logs", is_flag=True, help="Log one JSON object a line.")

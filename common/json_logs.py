@@ -1,0 +1,72 @@
+"""Standard error as one JSON object a line, whoever writes to it."""
+
+import json
+import logging
+import math
+import os
+import signal
+import sys
+from contextlib import suppress
+from datetime import datetime, timezone
+from typing import NoReturn
+
+_LONGEST_LINE = 1 << 16  # characters of others' output in one object
+
+
+class JsonLines(logging.Handler):
+    """Writes our own records at once, so that no way of exiting can lose one."""
+
+    def __init__(self, descriptor: int, speaker: str) -> None:
+        super().__init__()
+        self._descriptor, self._site = descriptor, {"site": speaker} if speaker else {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = self._site | getattr(record, "fields", {})
+        _write(self._descriptor, record.levelname.lower(), record.getMessage(), **fields)
+
+
+def take_over_stderr() -> int:
+    """Returns a descriptor for the real stderr. What others write there is wrapped on its way.
+
+    A process does the wrapping, since a thread would lose the last words of a crash. It is
+    forked, so call this before starting any thread.
+    """
+    sys.stderr.flush()
+    real = os.dup(2)
+    source, sink = os.pipe()
+    if os.fork() == 0:
+        os.close(sink)
+        _relay(source, real)
+    os.dup2(sink, 2)
+    os.close(sink)
+    os.close(source)
+    return real
+
+
+def _relay(source: int, real: int) -> NoReturn:
+    """Ends when the last process that could write has gone."""
+    try:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        with open(source, encoding="utf-8", errors="replace") as lines:
+            while line := lines.readline(_LONGEST_LINE):
+                if line.strip():
+                    _write(real, "info", line.rstrip(), source="stderr")
+    finally:
+        os._exit(0)
+
+
+def _write(descriptor: int, level: str, message: str, /, **fields: object) -> None:
+    time = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+    entry = {"time": time, "level": level, "message": message, **fields}
+    data = (json.dumps(_finite(entry), default=str) + "\n").encode()
+    with suppress(OSError):  # a closed pipe or a full disk under the log must not end a run
+        while data:
+            data = data[os.write(descriptor, data) :]
+
+
+def _finite(value: object) -> object:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

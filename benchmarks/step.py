@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -15,7 +16,9 @@ from fedstride.common.blobs import save
 from fedstride.common.job import Local, Recipe
 from fedstride.common.weights import Weights
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.training import Anchor, Trainer
+from fedstride.worker.steering import Inputs, Steering
+from fedstride.worker.stride import Stride
+from fedstride.worker.training import Trainer
 
 BATCH, LR, PAIRS = 32, 0.01, 21
 
@@ -58,7 +61,9 @@ class Images(Task):
 def compare(name: str, model: nn.Module, steps: int, folder: Path) -> list[object]:
     task, weights = Images(model, steps), Weights(model)
     packing, recipe = weights.manifest.moving, Recipe(local=Local(batch_size=BATCH, lr=LR))
-    trainer = Trainer(task, weights, recipe, Site("a", None, 0, 1), torch.device("cpu"))
+    trainer = Trainer(task, weights, recipe, Site("a", None, 0, 1), torch.device("cpu"), False)
+    steering = Steering(weights, partial(Stride, 0.8), LR)
+    assignment = pb.Assignment(ticket=pb.Ticket(round=2), anchor=pb.Anchor(round=1), train=True)
     start = folder / save(folder, weights.pack(packing)).digest
     bare, ours = [], []
     for _ in range(PAIRS):  # in turn, so that a slow spell of the machine falls on both
@@ -66,7 +71,7 @@ def compare(name: str, model: nn.Module, steps: int, folder: Path) -> list[objec
         began = time.perf_counter()
         task.bare_epoch()
         between = time.perf_counter()
-        trainer.work(pb.Assignment(train=True), start, Anchor(start, gap=1), lambda: None)
+        trainer.work(assignment, Inputs(start, anchor=start), steering, lambda: None)
         bare.append((between - began) / steps * 1e3)
         ours.append((time.perf_counter() - between) / steps * 1e3)
     low, middle, high = quantiles(a / b - 1 for a, b in zip(ours, bare, strict=True))

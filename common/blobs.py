@@ -2,10 +2,12 @@
 
 import mmap
 import re
+import secrets
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import xxhash
 
@@ -38,6 +40,10 @@ class Blob:
     def from_proto(cls, message: pb.Blob) -> "Blob":
         return cls(message.size, message.digest)
 
+    @classmethod
+    def if_named(cls, message: pb.Blob) -> "Blob | None":
+        return cls.from_proto(message) if message.digest else None
+
     def to_proto(self) -> pb.Blob:
         return pb.Blob(size=self.size, digest=self.digest)
 
@@ -63,9 +69,9 @@ class Tally:
         return Blob(self.size, self._hash.hexdigest())
 
 
-def rechunk(pieces: Iterable[Bytes]) -> Iterator[bytes]:
+def rechunk(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
     """The same bytes in chunks of exactly CHUNK, but for the last."""
-    return map(b"".join, regroup(pieces))
+    return (group[0] if len(group) == 1 else b"".join(group) for group in regroup(pieces))
 
 
 def regroup(pieces: Iterable[Bytes]) -> Iterator[list[memoryview]]:
@@ -76,28 +82,48 @@ def regroup(pieces: Iterable[Bytes]) -> Iterator[list[memoryview]]:
         while len(piece) >= room:
             yield [*held, piece[:room]]
             held, piece, room = [], piece[room:], CHUNK
-        held.append(piece)
+        held += [piece] if piece else []
         room -= len(piece)
     if room < CHUNK:
         yield held
 
 
-def save(folder: Path, pieces: Iterable[Bytes], prefix: str = "") -> Blob:
-    """Writes a file named `prefix` and its digest, durably."""
-    tally, draft = Tally(), folder / "draft"
+class Draft:
+    """A file that is written piece by piece. `blob` is known once `drafting` has ended."""
+
+    blob: Blob
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file, self._path = file, path
+        self.tally, self.flusher = Tally(), files.Flusher(path)
+
+    def add(self, piece: Bytes) -> None:
+        self.tally.add(piece)
+        with files.naming(self._path):
+            self.flusher.note(self._file.write(piece))
+
+
+@contextmanager
+def drafting(folder: Path, prefix: str = "") -> Iterator[Draft]:
+    """The file ends up named `prefix` and its digest, durably."""
+    path = folder / f"draft-{secrets.token_hex(8)}"
     try:
-        with files.open_private(draft, "wb") as file:
-            flusher = files.Flusher(draft)
-            for piece in pieces:
-                tally.add(piece)
-                flusher.note(file.write(piece))
-        flusher.wait()
-        files.sync(draft)
-        draft.replace(folder / (prefix + tally.blob().digest))
+        with files.open_private(path, "wb") as file:
+            yield (draft := Draft(file, path))
+        draft.flusher.wait()
+        files.sync(path)
+        draft.blob = draft.tally.blob()
+        path.replace(folder / (prefix + draft.blob.digest))
     finally:
-        draft.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
     files.sync(folder)
-    return tally.blob()
+
+
+def save(folder: Path, pieces: Iterable[Bytes], prefix: str = "") -> Blob:
+    with drafting(folder, prefix) as draft:
+        for piece in pieces:
+            draft.add(piece)
+    return draft.blob
 
 
 def read_chunks(path: Path) -> Iterator[bytes]:

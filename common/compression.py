@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedstride.common.blobs import CHUNK, Blob, Bytes, read_chunks, rechunk
-from fedstride.common.manifest import ITEM_SIZES, Packing, Span
+from fedstride.common.blobs import Blob, Bytes, read_chunks
 from fedstride.common.numbers import Array, narrow, widen
+from fedstride.common.packing import Packing, Span
 
 BLOCK = 128
 BITS = {"int8": 8, "int4": 4}
@@ -24,11 +24,7 @@ BITS = {"int8": 8, "int4": 4}
 class Codec:
     def __init__(self, packing: Packing, bits: int) -> None:
         self.bits, self._packing = bits, packing
-        self.size = sum(
-            self._encoded_size(span)
-            for offset in range(0, packing.size, CHUNK)
-            for span in packing.spans_within(offset, offset + CHUNK)
-        )
+        self.size = sum(map(self._encoded_size, packing.blocks))
 
     @classmethod
     def named(cls, compression: str, packing: Packing) -> "Codec | None":
@@ -45,13 +41,14 @@ class Codec:
         difference: list[Bytes] = []
 
         def residuals() -> Iterator[Bytes]:
-            pairs = zip(self._spans(read_chunks(old)), self._spans(rechunk(new)), strict=True)
+            split = self._packing.split
+            pairs = zip(split(read_chunks(old)), split(new), strict=True)
             with residual.open("rb") if residual else nullcontext() as owed:
                 for (span, before), (_, after) in pairs:
                     if span.role != "trainable":
                         difference.append(bytes(after))
                         continue
-                    debt = np.frombuffer(owed.read(4 * _count(span)), "f4") if owed else 0.0
+                    debt = np.frombuffer(owed.read(4 * span.numbers), "f4") if owed else 0.0
                     encoded, missed = self._encode(span, before, after, debt)
                     difference.append(encoded)
                     yield narrow(missed, "float32")
@@ -61,19 +58,13 @@ class Codec:
     def apply(self, old: Path, difference: Path) -> Iterator[Bytes]:
         """The new model: the same bits on every host."""
         with difference.open("rb") as file:
-            for span, before in self._spans(read_chunks(old)):
+            for span, before in self._packing.split(read_chunks(old)):
                 encoded = file.read(self._encoded_size(span))
                 yield self._decode(span, before, encoded) if span.role == "trainable" else encoded
 
-    def _spans(self, chunks: Iterable[bytes]) -> Iterator[tuple[Span, memoryview]]:
-        for index, chunk in enumerate(chunks):
-            offset = index * CHUNK
-            for span in self._packing.spans_within(offset, offset + CHUNK):
-                yield span, memoryview(chunk)[span.start - offset : span.stop - offset]
-
     def _encoded_size(self, span: Span) -> int:
         if span.role != "trainable":
-            return span.stop - span.start
+            return span.size
         return _blocks(span) * (4 + BLOCK * self.bits // 8)
 
     @np.errstate(all="ignore")
@@ -113,9 +104,5 @@ def _drop(before: Array, after: Array) -> Array:
     return drop
 
 
-def _count(span: Span) -> int:
-    return (span.stop - span.start) // (4 if span.dtype == "complex64" else ITEM_SIZES[span.dtype])
-
-
 def _blocks(span: Span) -> int:
-    return math.ceil(_count(span) / BLOCK)
+    return math.ceil(span.numbers / BLOCK)

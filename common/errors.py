@@ -46,6 +46,17 @@ def users_code() -> Iterator[None]:
         raise TaskError(f"The task raised {type(error).__name__}.") from error
 
 
+@contextmanager
+def requiring_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise FedstrideError(
+            f"This needs {error.name}, which is not installed. In fedstride's folder, run: "
+            f'pip install ".[{extra}]"'
+        ) from None
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, FedstrideError):
         return str(error)

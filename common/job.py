@@ -1,28 +1,14 @@
 """The job: what to train, with whom, and how."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, JsonValue, model_validator
 
-from fedstride.common import limits, values
+from fedstride.common import limits
+from fedstride.common.algorithm_settings import BUILT_IN, AlgorithmSettings
 from fedstride.common.errors import FedstrideError
-
-_any_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Count = Annotated[int, Field(ge=1, le=10**9)]
-
-
-class Section(BaseModel):
-    """Each field's description completes "it accepts ..." in error messages."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+from fedstride.common.sections import OPTIONS, WHOLE, Count, Options, Section, any_case
 
 
 class Workers(Section):
@@ -47,11 +33,18 @@ class Workers(Section):
             )
         return self
 
+    def data_paths(self, folder: Path) -> list[Path]:
+        paths = [folder / Path(each).expanduser() for each in self.data or []]
+        for path in paths:
+            if not path.exists():
+                raise FedstrideError(f"workers.data names {path}, which does not exist.")
+        return paths
+
 
 class Local(Section):
-    epochs: Count | None = Field(None, description="a whole number, 1 or more")
-    steps: Count | None = Field(None, description="a whole number, 1 or more")
-    batch_size: Count = Field(32, description="a whole number, 1 or more")
+    epochs: Count | None = Field(None, description=WHOLE)
+    steps: Count | None = Field(None, description=WHOLE)
+    batch_size: Count = Field(32, description=WHOLE)
     lr: float = Field(0.05, ge=0, description="a number, 0 or more")
 
     @model_validator(mode="after")
@@ -61,17 +54,8 @@ class Local(Section):
         return self
 
 
-class Algorithm(Section):
-    name: Annotated[Literal["stride", "fedavg"], _any_case] = Field(
-        "stride", description='"stride" or "fedavg"'
-    )
-    momentum: float = Field(0.8, ge=0, lt=1, description="a number from 0 to below 1")
-    beta: float | None = Field(None, ge=0, lt=1, description="a number from 0 to below 1")
-    aggregate: Annotated[Literal["mean"], _any_case] = Field("mean", description='"mean"')
-
-
 class Transport(Section):
-    compression: Annotated[Literal["none", "int8", "int4"], _any_case] = Field(
+    compression: Annotated[Literal["none", "int8", "int4"], any_case] = Field(
         "none", description='"none", "int8" or "int4"'
     )
 
@@ -84,39 +68,44 @@ class Recipe(Section):
     """The part of a job that is sent to workers. It names no code and no site's files."""
 
     seed: int = Field(0, ge=0, lt=2**63, description="a whole number, 0 or more")
-    options: dict[str, JsonValue] = Field(
-        {}, description="text, numbers, true or false, and lists and tables of them"
-    )
+    options: Options = Field({}, description=OPTIONS)
     local: Local = Field(Local(), description="a table")
-    algorithm: Algorithm = Field(Algorithm(), description="a table")
+    algorithm: AlgorithmSettings = Field(AlgorithmSettings(), description="a table")
     transport: Transport = Field(Transport(), description="a table")
     privacy: Privacy = Field(Privacy(), description="a table")
 
-    @field_validator("options")
-    @classmethod
-    def _sendable(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        if values.depth(options) > limits.OPTIONS_DEPTH:
-            raise ValueError(f"options may be nested {limits.OPTIONS_DEPTH} deep at most")
-        try:
-            size = values.to_table(options).ByteSize()
-        except ValueError:
-            raise ValueError("options accepts whole numbers of up to 64 bits") from None
-        if size > limits.OPTIONS_BYTES:
-            raise ValueError(f"options may hold {limits.OPTIONS_BYTES >> 10} KiB at most")
-        return options
+    @model_validator(mode="after")
+    def _compatible(self) -> "Recipe":
+        if self.algorithm.name == "scaffold" and not self.local.lr:
+            raise ValueError("scaffold divides by local.lr, so that must be above 0")
+        return self
+
+
+class Stop(Section):
+    metric: str = Field("loss", description="the name of a test or holdout score")
+    target: float | None = Field(None, description="a number")
+    patience: Count | None = Field(None, description=WHOLE)
+    min_change: float = Field(0.0, ge=0, description="a number, 0 or more")
+    better: Annotated[Literal["higher", "lower"], any_case] | None = Field(
+        None, description='"higher" or "lower"'
+    )
 
 
 class Job(Recipe):
     task: str = Field(pattern=r"^.+:\w+$", description='"file.py:Class" or "package.module:Class"')
-    rounds: Count = Field(description="a whole number, 1 or more")
+    rounds: Count = Field(description=WHOLE)
     workers: Workers = Field(description="a table that holds at least count")
+    stop: Stop = Field(Stop(), description="a table")
 
     def recipe(self) -> dict[str, JsonValue]:
-        return self.model_dump(include=set(Recipe.model_fields))
+        recipe = self.model_dump(include=set(Recipe.model_fields))
+        if self.algorithm.name not in BUILT_IN:  # its class's name, but not its file's
+            recipe["algorithm"]["name"] = ":" + self.algorithm.name.rpartition(":")[2]
+        return recipe
 
 
-def split_task_name(name: str) -> tuple[str, str]:
+def split_name(name: str) -> tuple[str, str]:
     source, _, class_name = name.rpartition(":")
     if not source or not class_name.isidentifier():
-        raise FedstrideError(f"Name the task as file.py:Class or package.module:Class, not {name}.")
+        raise FedstrideError(f"Name it as file.py:Class or package.module:Class, not {name}.")
     return source, class_name

@@ -12,7 +12,8 @@ from pydantic_core import ErrorDetails
 
 from fedstride.common import limits
 from fedstride.common.errors import FedstrideError
-from fedstride.common.job import Job, Section
+from fedstride.common.job import Job
+from fedstride.common.sections import Section
 
 
 def read_job(path: Path, settings: Iterable[str] = ()) -> Job:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from fedstride.common.blobs import Bytes
 from fedstride.common.errors import FedstrideError
-from fedstride.common.manifest import Manifest, Packing, Role, TensorSpec
+from fedstride.common.manifest import Manifest
+from fedstride.common.packing import Packing, Role, TensorSpec
 
 
 class Weights:
@@ -49,7 +50,7 @@ class Weights:
     def pack(self, packing: Packing) -> Iterator[Bytes]:
         """Each tensor's bytes, with no copy where it is contiguous and on the CPU."""
         for spec, memory in zip(packing.tensors, self._memory_of(packing), strict=True):
-            yield memory or _bytes(self[spec.name].cpu().resolve_conj().contiguous())
+            yield memory or as_bytes(self[spec.name])
 
     @torch.no_grad()
     def load(self, packing: Packing, data: memoryview) -> None:
@@ -84,7 +85,7 @@ class Weights:
 
         if packing not in self._memory:
             self._memory[packing] = [
-                _bytes(self[spec.name]) if is_plain(spec, self[spec.name]) else None
+                as_bytes(self[spec.name]) if is_plain(spec, self[spec.name]) else None
                 for spec in packing.tensors
             ]
         return self._memory[packing]
@@ -116,7 +117,9 @@ def unpack(packing: Packing, data: memoryview) -> dict[str, Tensor]:
     return tensors
 
 
-def _bytes(contiguous: Tensor) -> memoryview:
+def as_bytes(tensor: Tensor) -> memoryview:
+    """Its own memory, if it is contiguous and on the CPU."""
+    contiguous = tensor.cpu().resolve_conj().contiguous()
     # A tensor of one element counts as contiguous whatever its stride.
     flat = contiguous.detach().as_strided((contiguous.numel(),), (1,))
     return flat.view(torch.uint8).numpy().data

@@ -1,4 +1,4 @@
-"""Makes the next global from the spooled updates, a block at a time and in a fixed order."""
+"""Aggregates the spooled updates, a block at a time and in a fixed order."""
 
 import os
 from collections import deque
@@ -9,102 +9,72 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedstride.common.manifest import ITEM_SIZES, Packing, Span
-from fedstride.common.numbers import Array, is_floating, narrow, widen
-
-BLOCK = 1 << 20  # bytes: small enough that a sum stays in the processor's cache
+from fedstride.common.blobs import CHUNK, Bytes
+from fedstride.common.numbers import Array, is_floating, narrow
+from fedstride.common.packing import ITEM_SIZES, Packing, Span
 
 
 class Contribution(NamedTuple):
     path: Path
-    examples: int
+    weight: float
 
 
-def aggregate(
-    packing: Packing, start: Path, updates: Sequence[Contribution]
-) -> Iterator[memoryview]:
-    """The weighted mean of floating tensors, and the maximum of the others."""
-    total = sum(update.examples for update in updates)
-    shares = [update.examples / total for update in updates]
-    descriptors: list[int] = []
-    try:
-        for path in (start, *(update.path for update in updates)):
-            descriptors.append(os.open(path, os.O_RDONLY))
+def aggregate(packing: Packing, start: Path, updates: Sequence[Contribution]) -> Iterator[Bytes]:
+    """For each block: the weighted mean of floating tensors, and the maximum of the others."""
+    total = sum(update.weight for update in updates)
+    shares = [Contribution(path, weight / total) for path, weight in updates]
 
-        def combine(span: Span) -> memoryview:
-            block = _Block(span, descriptors[0], descriptors[1:])
-            return _mean(block, shares) if is_floating(span.dtype) else _maximum(block)
+    def combine(span: Span) -> Bytes:
+        return _mean(span, start, shares) if is_floating(span.dtype) else _maximum(span, shares)
 
-        offsets = range(0, packing.size, BLOCK)
-        spans = [
-            span for offset in offsets for span in packing.spans_within(offset, offset + BLOCK)
-        ]
-        yield from _ahead(combine, spans) if len(offsets) > 1 else map(combine, spans)
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
+    return each_block(combine, packing)
 
 
-def _ahead(combine: Callable[[Span], memoryview], spans: list[Span]) -> Iterator[memoryview]:
+def each_block(combine: Callable[[Span], Bytes], packing: Packing) -> Iterator[Bytes]:
     """`map`, on threads that stay only a few blocks ahead of the reader."""
+    if packing.size <= CHUNK:
+        yield from map(combine, packing.blocks)
+        return
     threads = min(os.cpu_count() or 1, 4)
     with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[memoryview]] = deque()
-        for span in spans:
+        pending: deque[Future[Bytes]] = deque()
+        for span in packing.blocks:
             pending.append(pool.submit(combine, span))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
 
-class _Block:
-    """One span of the global and of each update."""
-
-    def __init__(self, span: Span, start: int, updates: Sequence[int]) -> None:
-        self.dtype = span.dtype
-        self._span, self._updates = span, updates
-        self.start = self._read(start)
-
-    def updates(self) -> Iterator[Array]:
-        return (widen(self._read(update), self.dtype) for update in self._updates)
-
-    def _read(self, descriptor: int) -> bytes:
-        return os.pread(descriptor, self._span.stop - self._span.start, self._span.start)
-
-
 @np.errstate(all="ignore")
-def _mean(block: _Block, shares: Sequence[float]) -> memoryview:
+def _mean(span: Span, start: Path, shares: Sequence[Contribution]) -> Bytes:
     # Summing the moves, not the values, gives back exactly what no site changed, even -0.0.
-    start = widen(block.start, block.dtype)
-    back, scratch = np.zeros_like(start), np.empty_like(start)
-    for values, share in zip(block.updates(), shares, strict=True):
-        np.subtract(start, values, out=scratch)
+    before = span.values(start)
+    back, scratch = np.zeros_like(before), np.empty_like(before)
+    for path, share in shares:
+        np.subtract(before, span.values(path), out=scratch)
         scratch *= share
         back += scratch
-    mean = np.subtract(start, back, out=back)
-    if np.isfinite(mean).all():
-        return narrow(mean, block.dtype)
-    return _mean_beside_infinities(block, shares, mean)
+    mean = np.subtract(before, back, out=back)
+    if not (finite := np.isfinite(mean)).all():
+        # A move from an infinity means nothing: it stays, unless every site has replaced it.
+        mean[~finite] = sum(
+            span.values(path)[~finite].astype(np.float64) * share for path, share in shares
+        )
+    return narrow_beside_infinities(mean, span, start)
 
 
-def _mean_beside_infinities(block: _Block, shares: Sequence[float], mean: Array) -> memoryview:
-    """A move from an infinity means nothing: it stays, unless every site has replaced it."""
-    where = np.flatnonzero(~np.isfinite(mean))
-    total = np.zeros(len(where))
-    for values, share in zip(block.updates(), shares, strict=True):
-        total += values[where].astype(np.float64) * share
-    mean[where] = total
-    # Copied as bits, since rounding would not keep a NaN's.
-    bits = f"u{min(ITEM_SIZES[block.dtype], mean.itemsize)}"
-    result = np.frombuffer(narrow(mean, block.dtype), bits)
-    kept = ~np.isfinite(mean)
-    result[kept] = np.frombuffer(block.start, bits)[kept]
+def narrow_beside_infinities(values: Array, span: Span, start: Path) -> Bytes:
+    """Where a value is not finite, the global's own bits stay: rounding would not keep a NaN's."""
+    if (finite := np.isfinite(values)).all():
+        return narrow(values, span.dtype)
+    bits = f"u{min(ITEM_SIZES[span.dtype], values.itemsize)}"
+    result = np.frombuffer(narrow(values, span.dtype), bits)
+    result[~finite] = np.frombuffer(span.read(start), bits)[~finite]
     return result.view(np.uint8).data
 
 
-def _maximum(block: _Block) -> memoryview:
-    updates = block.updates()
-    largest = next(updates).copy()
-    for values in updates:
-        np.maximum(largest, values, out=largest)
-    return narrow(largest, block.dtype)
+def _maximum(span: Span, updates: Sequence[Contribution]) -> Bytes:
+    largest = span.values(updates[0].path).copy()
+    for update in updates[1:]:
+        np.maximum(largest, span.values(update.path), out=largest)
+    return narrow(largest, span.dtype)

@@ -36,24 +36,29 @@ class Assignments:
         )
 
     def of(self, round_: Round, name: str) -> pb.Assignment:
-        member = self._progress.members.get(name)
+        progress, member = self._progress, self._progress.members.get(name)
+        # Only the last scores are of the model itself, where that is not the global.
+        start = progress.head.blob if round_.trains else progress.head.model
+        shared = progress.kept.get("shared") if round_.trains else None
         return pb.Assignment(
             ticket=self.ticket(round_, name),
-            start=self._progress.head.blob.to_proto(),
+            start=start.to_proto(),
             train=round_.trains,
             evaluate=self._run.sites_evaluate,
             anchor=member.anchor.to_proto() if member and member.anchor else None,
-            steps=[step.to_proto() for step in self._progress.steps],
+            steps=[step.to_proto() for step in progress.steps if start == progress.head.blob],
             granted=self._is_small(self._run.spool.update_size),
+            shared=shared.to_proto() if shared else None,
+            numbers=progress.numbers,
         )
 
     def enclosure(self, assignment: pb.Assignment) -> bytes:
         """The one blob that the assignment's worker needs, if that is known and small."""
-        blob = self._progress.head.blob
-        if self._progress.steps:
+        blob = Blob.from_proto(assignment.start)
+        if assignment.steps:
             if assignment.anchor.round != assignment.ticket.round - 1:
                 return b""
-            blob = self._progress.steps[-1].difference
+            blob = Blob.from_proto(assignment.steps[-1].difference)
         return self._run.store.path(blob).read_bytes() if self._is_small(blob.size) else b""
 
     def offered(self, digest: str) -> Blob | None:

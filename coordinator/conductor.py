@@ -53,11 +53,11 @@ class Conductor:
         if not run.progress.members:
             await self._until(self._assembled)
             await in_thread(run.begin, dict(self.roster.members))
-        while run.progress.head.round < run.job.rounds:
+        while not run.is_trained:
             await self._play(trains=True)
         if run.progress.unscored:
             await self._play(trains=False)
-        await in_thread(run.publish)
+        await in_thread(run.finish)
 
     async def _play(self, *, trains: bool) -> None:
         job, number = self.run.job, self.run.progress.head.round + 1

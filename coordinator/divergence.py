@@ -40,12 +40,22 @@ class Watch:
         if alarm := self._test_alarm(updates) or training:
             raise Diverged(alarm)
 
-    def condemns_start(self, updates: Collection[pb.Update]) -> bool:
+    def condemn(
+        self, checkpoints: list[Checkpoint], reports: Collection[pb.Update], reason: str
+    ) -> None:
+        """Mark the newest checkpoints that had diverged or begun to. The oldest always stands."""
+        for checkpoint in reversed(checkpoints[1:]):
+            blew_up = checkpoint is checkpoints[-1] and self._condemns_start(reports)
+            if not (blew_up or self._is_suspect(checkpoint)):
+                break
+            checkpoint.condemned = reason
+
+    def _condemns_start(self, updates: Collection[pb.Update]) -> bool:
         """Whether the global that these updates started from had blown up already."""
         first_losses = (update.first_loss for update in updates if update.examples)
         return bool(self._test_alarm(updates) or self._alarm("training", first_losses))
 
-    def is_suspect(self, checkpoint: Checkpoint) -> bool:
+    def _is_suspect(self, checkpoint: Checkpoint) -> bool:
         """Whether it was on its way to blowing up, by the loss that it was recorded with."""
         bar = SUSPECT_FACTOR * max([1.0, *self._first.values()])
         return checkpoint.merit is not None and -checkpoint.merit[-1] > bar

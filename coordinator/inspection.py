@@ -6,8 +6,9 @@ import numpy as np
 
 from fedstride.common import limits
 from fedstride.common.blobs import DIGEST, Bytes
-from fedstride.common.manifest import Manifest, Packing, Span
+from fedstride.common.manifest import Manifest
 from fedstride.common.numbers import is_floating, widen
+from fedstride.common.packing import Packing, Span
 from fedstride.proto import federation_pb2 as pb
 
 
@@ -17,8 +18,9 @@ def report_defect(update: pb.Update, manifest: Manifest) -> str | None:
         return update.defect[: limits.REASON_LENGTH]
     if update.manifest_digest != manifest.digest:
         return "its tensors' names, shapes or dtypes are not the model's"
-    if update.HasField("residual") and not DIGEST.fullmatch(update.residual.digest):
-        return "its residual has no digest"
+    for carried in ("residual", "memory"):
+        if update.HasField(carried) and not DIGEST.fullmatch(getattr(update, carried).digest):
+            return f"its {carried} has no digest"
     if (examples := max(update.examples, update.test_examples)) > limits.EXAMPLES:
         return f"it claims {examples} examples; the limit is {limits.EXAMPLES}"
     if len(update.test) > limits.METRICS:

@@ -16,5 +16,7 @@ class CoordinatorState(StateFolder):
         self.checkpoints = path / "checkpoints"
         self.spool = path / "spool"
         self.metrics = path / "metrics.jsonl"
+        self.site_metrics = path / "sites.jsonl"
         self.model = path / "model.safetensors"
         self.status = path / "status.json"
+        self.simulated = path / "simulated"

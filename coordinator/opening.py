@@ -48,7 +48,14 @@ def _obstacle(progress: Progress, store: RunStore, job: Job, weights: Weights) -
 def _resume(progress: Progress, store: RunStore, job: Job) -> Progress:
     if not (done := progress.head.round):
         progress.first_losses.clear()  # the task may have been mended since
-    store.verified(progress.head.blob, f"the checkpoint of round {done}")
+    for blob in {progress.head.blob, progress.head.model}:
+        store.verified(blob, f"the checkpoint of round {done}")
+    if job.algorithm.name != progress.job["algorithm"]["name"]:
+        progress.kept, progress.numbers = {}, {}
+        for anchor in filter(None, (member.anchor for member in progress.members.values())):
+            anchor.memory = None
+    for name, blob in progress.kept.items():
+        store.verified(blob, f"the algorithm's {name}")
     store.verified(progress.frozen, "the frozen tensors")
     if progress.residual:
         store.verified(progress.residual, "the residual of compression")

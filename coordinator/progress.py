@@ -1,55 +1,29 @@
 """All that the coordinator must remember between rounds: the content of run.json."""
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from fedstride.common.blobs import Blob
+from fedstride.coordinator.history import Line, SiteLine, SiteLines
 from fedstride.proto import federation_pb2 as pb
 
 RECENT_CHECKPOINTS = 5
-
-
-class Line(BaseModel):
-    """One line of metrics.jsonl. A score that is not finite is written as null."""
-
-    round: int
-    seconds: float
-    workers: list[str]
-    rejected: dict[str, str]
-    missing: list[str]
-    bytes_up: int
-    bytes_down: int
-    train_loss: float | None
-    test: dict[str, float | None] = {}
-    holdout: dict[str, float | None] = {}
-
-    def to_json(self) -> str:
-        return self.model_dump_json(exclude_defaults=True) + "\n"
-
-    def summary(self) -> str:
-        scores = {"train loss": self.train_loss}
-        scores |= {f"test {name}": value for name, value in self.test.items()}
-        scores |= {f"holdout {name}": value for name, value in self.holdout.items()}
-        shown = [f"{name} {value:.4g}" for name, value in scores.items() if value is not None]
-        return ", ".join([*shown[:7], f"{len(self.workers)} updates", f"{self.seconds:.2f} s"])
-
-    def merit(self) -> tuple[float, ...] | None:
-        """Higher is better: accuracy then loss, on the holdout data or else at the sites."""
-        scores = self.holdout or self.test
-        loss, accuracy = scores.get("loss", self.train_loss), scores.get("accuracy")
-        merit = None if loss is None else (accuracy or 0.0, -loss)
-        return merit if merit and all(map(math.isfinite, merit)) else None
 
 
 class Checkpoint(BaseModel):
     round: int
     """The round that produced it; 0 for the initial weights."""
     blob: Blob
+    served: Blob | None = None
+    """The model, where that is not the global itself, but an average or the point behind it."""
     merit: tuple[float, ...] | None = None
     condemned: str = ""
     """Why the run stopped, if this global had diverged or begun to."""
+
+    @property
+    def model(self) -> Blob:
+        return self.served or self.blob
 
 
 class Anchor(BaseModel):
@@ -57,11 +31,19 @@ class Anchor(BaseModel):
     """The round that started from it."""
     blob: Blob
     residual: Blob | None = None
-    """The worker's own; only its name is kept here."""
+    memory: Blob | None = None
+    """These two are the worker's own; only their names are kept here."""
+
+    @classmethod
+    def after(cls, update: pb.Update, start: Blob) -> "Anchor":
+        residual, memory = Blob.if_named(update.residual), Blob.if_named(update.memory)
+        return cls(round=update.ticket.round, blob=start, residual=residual, memory=memory)
 
     def to_proto(self) -> pb.Anchor:
-        residual = self.residual.to_proto() if self.residual else None
-        return pb.Anchor(round=self.round, blob=self.blob.to_proto(), residual=residual)
+        residual, memory = (b.to_proto() if b else None for b in (self.residual, self.memory))
+        return pb.Anchor(
+            round=self.round, blob=self.blob.to_proto(), residual=residual, memory=memory
+        )
 
 
 class Step(BaseModel):
@@ -81,6 +63,17 @@ class Member(BaseModel):
     anchor: Anchor | None = None
     examples: int | None = None
 
+    def gap(self, number: int) -> int:
+        return number - self.anchor.round if self.anchor else 0
+
+
+class Carried(NamedTuple):
+    """What one round leaves for the coordinator's next, besides the global."""
+
+    residual: Blob | None
+    kept: dict[str, Blob]
+    numbers: dict[str, float]
+
 
 class Progress(BaseModel):
     run: str
@@ -92,14 +85,21 @@ class Progress(BaseModel):
     steps: list[Step] = []
     """Those that lead to the current global, as far back as they are smaller than it."""
     residual: Blob | None = None
+    kept: dict[str, Blob] = {}
+    numbers: dict[str, float] = {}
+    """With `kept`, the algorithm's state."""
     members: dict[str, Member] = {}
     first_losses: dict[str, float] = {}
     """The untrained model's losses, against which divergence is judged."""
     unscored: Line | None = None
     """The last round's line, while it waits for the sites' test scores."""
+    unscored_sites: dict[str, SiteLine] = {}
     metrics_size: int = 0
     metrics_tail: list[Line] = []
     """metrics.jsonl is its first `metrics_size` bytes and then these, whatever a crash left."""
+    site_metrics_size: int = 0
+    site_metrics_tail: list[SiteLines] = []
+    """Likewise for sites.jsonl."""
     dismissed: list[str] = []
     """Who knows that the job is done."""
 
@@ -111,30 +111,43 @@ class Progress(BaseModel):
     def best(self) -> Checkpoint:
         return max(reversed(self.sound_checkpoints()), key=lambda each: each.merit or ())
 
+    @property
+    def carried(self) -> Carried:
+        return Carried(self.residual, self.kept, self.numbers)
+
     def sound_checkpoints(self) -> list[Checkpoint]:
         return [checkpoint for checkpoint in self.checkpoints if not checkpoint.condemned]
 
     def offered(self) -> list[Blob]:
         """What workers may download."""
-        return [self.head.blob, self.frozen, *(step.difference for step in self.steps)]
+        shared = [self.kept["shared"]] if "shared" in self.kept else []
+        differences = [step.difference for step in self.steps]
+        return [self.head.blob, self.head.model, self.frozen, *shared, *differences]
 
     def blobs(self) -> list[Blob]:
-        kept = [*self.offered(), *(checkpoint.blob for checkpoint in self.checkpoints)]
-        return [*kept, self.residual] if self.residual else kept
+        models = [blob for each in self.checkpoints for blob in (each.blob, each.served)]
+        return list(filter(None, [*self.offered(), *models, *self.kept.values(), self.residual]))
 
-    def add(self, checkpoint: Checkpoint, step: Step | None, residual: Blob | None) -> None:
-        self.steps, self.residual = [*self.steps, step] if step else [], residual
+    def held_for_sites(self, *, anchors: bool) -> list[Blob]:
+        """What workers keep on their own disks, and so what a simulator must keep for them."""
+        held = filter(None, (member.anchor for member in self.members.values()))
+        carried = ((each.blob if anchors else None, each.residual, each.memory) for each in held)
+        return [blob for blobs in carried for blob in blobs if blob]
+
+    def add(self, checkpoint: Checkpoint, step: Step | None, carried: Carried) -> None:
+        self.residual, self.kept, self.numbers = carried
+        self.steps = [*self.steps, step] if step else []
         while self.steps and sum(s.difference.size for s in self.steps) >= checkpoint.blob.size:
             del self.steps[0]
         best, oldest = self.best, checkpoint.round - RECENT_CHECKPOINTS + 1
         kept = [each for each in self.checkpoints if each is best or each.round >= oldest]
         self.checkpoints = [*kept, checkpoint]
 
-    def record(self, line: Line) -> None:
-        """Give the current global its line."""
-        assert line.round == self.head.round
-        # Where no chosen site had test data, a training loss must not compete with test losses.
-        is_comparable = line.test or line.holdout or self.unscored is None
+    def record(self, *, is_comparable: bool) -> None:
+        """Give the current global the lines that were waiting."""
+        line = self.unscored
+        assert line and line.round == self.head.round
         self.head.merit = line.merit() if is_comparable else None
         self.metrics_tail.append(line)
-        self.unscored = None
+        self.site_metrics_tail.append(SiteLines(round=line.round, sites=self.unscored_sites))
+        self.unscored, self.unscored_sites = None, {}

@@ -16,7 +16,7 @@ from fedstride.coordinator.store import RunStore
 
 def publish(store: RunStore, progress: Progress, checkpoint: Checkpoint, path: Path) -> None:
     manifest = store.read_manifest()
-    moving = store.verified(checkpoint.blob, f"the checkpoint of round {checkpoint.round}")
+    moving = store.verified(checkpoint.model, f"the checkpoint of round {checkpoint.round}")
     frozen = store.verified(progress.frozen, "the frozen tensors")
     tensors = unpack(manifest.moving, map_file(moving)) | unpack(manifest.frozen, map_file(frozen))
     for spec in manifest.tensors:

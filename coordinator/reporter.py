@@ -55,6 +55,7 @@ class Reporter:
             waiting_for=conductor.waiting,
             error=error or (conductor.end.failure if conductor.end else ""),
             workers=[self._worker(entry, now) for entry in conductor.sites.entries],
+            early_end=conductor.run.early_end,
             latest=conductor.run.latest,
             **position(conductor.run.progress),
         )

@@ -44,6 +44,8 @@ class Round:
         self.rejected: dict[str, str] = {}
         self.reports: dict[str, pb.Update] = {}
         """The accepted updates, and those rejected for their tensors alone."""
+        self.seconds: dict[str, float] = {}
+        """How long each accepted update took to come."""
         self.closed = False
         self.bytes_up = self.bytes_down = 0
         self._rules, self._seed, self._roster = rules, seed, roster

@@ -1,57 +1,67 @@
 """One run of a job, apart from any network: what each closed round makes of it."""
 
-import time
-from collections.abc import Iterable
+from pathlib import Path
 from typing import NoReturn
 
 import torch
 
-from fedstride.common.blobs import Blob, Bytes, read_chunks
-from fedstride.common.compression import Codec
+from fedstride.common.algorithm import Contributor, GlobalRound
 from fedstride.common.errors import Halted
-from fedstride.common.evaluation import weighted_means
 from fedstride.common.job import Job
-from fedstride.common.loading import build
+from fedstride.common.loading import build, find_task, import_algorithm
 from fedstride.common.logs import log
-from fedstride.common.task import Task, overrides
+from fedstride.common.task import overrides
 from fedstride.common.weights import Weights
 from fedstride.coordinator.aggregate import Contribution, aggregate
 from fedstride.coordinator.divergence import Diverged, Watch
+from fedstride.coordinator.history import Line
 from fedstride.coordinator.holdout import Holdout
+from fedstride.coordinator.journal import Journal
 from fedstride.coordinator.opening import open_run
-from fedstride.coordinator.progress import Anchor, Checkpoint, Line, Member, Step
+from fedstride.coordinator.progress import Anchor, Carried, Checkpoint, Member, Step
 from fedstride.coordinator.publish import publish
 from fedstride.coordinator.round import Round
 from fedstride.coordinator.spool import Spool
 from fedstride.coordinator.store import RunStore
+from fedstride.coordinator.succession import Succession
 from fedstride.proto import federation_pb2 as pb
 
 
 class Run:
-    def __init__(
-        self, job: Job, task_class: type[Task], store: RunStore, device: torch.device
-    ) -> None:
+    def __init__(self, job: Job, folder: Path, store: RunStore, device: torch.device) -> None:
+        """`folder` is where the job's files are."""
         self.job, self.store = job, store
-        task, model = build(task_class, job)
+        self._is_simulated = store.state.simulated.exists()
+        task, model = build(find_task(job.task, folder), job)
+        import_algorithm(job.algorithm.name, folder)
         weights = Weights(model)
         self.manifest = weights.manifest
         self.sites_evaluate = overrides(task, "test_data")
-        self.progress = open_run(store, job, weights)
+        progress = self.progress = open_run(store, job, weights)
         self.latest: Line | None = None
-        self._codec = Codec.named(job.transport.compression, self.manifest.moving)
-        self.spool = Spool(store, self.progress, self.manifest.moving, self._codec)
-        self._watch = Watch(self.progress.first_losses)
-        self._holdout = Holdout.of(task, weights, job, device, store.path(self.progress.frozen))
-        if self.progress.head.round == 0:
-            self._watch.check_holdout(self._score(self.progress.head.blob, 0), is_untrained=True)
+        self.succession = Succession(job, store, progress, self.manifest.moving)
+        self.spool = Spool(store, progress, self.manifest.moving, self.succession.codec)
+        self._watch = Watch(progress.first_losses)
+        self._holdout = Holdout.of(task, weights, job, device, store.path(progress.frozen))
+        if progress.head.round == 0:
+            self._watch.check_holdout(self._score(progress.head), is_untrained=True)
         self.commit()
-        self._last_close = time.monotonic()
+        self._journal = Journal(job, store.state, progress, self.sites_evaluate)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.progress.head.round >= self.job.rounds or bool(self.early_end)
+
+    @property
+    def early_end(self) -> str:
+        """Why the run ends before the job's rounds, if it does."""
+        return self._journal.stopping.reason
 
     def begin(self, members: dict[str, int]) -> None:
         """Record who is in, so that a restart need not gather them again."""
         self._update_members(members)
         self.commit()
-        self._last_close = time.monotonic()
+        self._journal.start_clock()
 
     def close(self, round_: Round, members: dict[str, int]) -> None:
         """Turn the round's accepted updates into the next global, durably."""
@@ -60,22 +70,18 @@ class Run:
         self._update_members(members)
         try:
             self._watch.check_sites(updates.values(), is_untrained=self.progress.head.round == 0)
-            self._record_test_scores(updates.values())
-            if round_.trains:
+            self._journal.score(updates)
+            if round_.trains and not self.is_trained:
                 self._advance(round_, updates)
         except Diverged as alarm:
             self.halt(round_, f"it diverged after round {self.progress.head.round}: {alarm}")
         self.commit()
         self.spool.recycle()
+        self._journal.stopping.check_metric()
 
     def halt(self, round_: Round, reason: str) -> NoReturn:
-        reports, head = round_.reports.values(), self.progress.head
-        self._record_test_scores(reports)
-        for checkpoint in reversed(self.progress.checkpoints[1:]):  # the oldest always stands
-            blew_up = checkpoint is head and self._watch.condemns_start(reports)
-            if not (blew_up or self._watch.is_suspect(checkpoint)):
-                break
-            checkpoint.condemned = reason
+        self._journal.score(round_.reports)
+        self._watch.condemn(self.progress.checkpoints, round_.reports.values(), reason)
         self.commit()
         self.give_up(reason)
 
@@ -91,6 +97,11 @@ class Run:
             f"sites' data, or lower local.lr or algorithm.momentum; then {advice}.",
         )
 
+    def finish(self) -> None:
+        if self.early_end:
+            log.info("stopping after round %d: %s", self.progress.head.round, self.early_end)
+        self.publish()
+
     def publish(self) -> Checkpoint:
         self.spool.empty()
         good = self.progress.sound_checkpoints()[-1]
@@ -99,7 +110,12 @@ class Run:
 
     def commit(self) -> None:
         lines = self.progress.metrics_tail
-        self.store.commit(self.progress)
+        held = (
+            self.progress.held_for_sites(anchors=self.succession.anchored)
+            if self._is_simulated
+            else []
+        )
+        self.store.commit(self.progress, held)
         for line in lines:
             log.info("round %d/%d: %s", line.round, self.job.rounds, line.summary())
             self.latest = line
@@ -110,72 +126,43 @@ class Run:
             name: known.get(name) or Member(index=index) for name, index in members.items()
         }
 
-    def _record_test_scores(self, updates: Iterable[pb.Update]) -> None:
-        if line := self.progress.unscored:
-            line.test = {**weighted_means((each.test, each.test_examples) for each in updates)}
-            self.progress.record(line)
-
     def _advance(self, round_: Round, updates: dict[str, pb.Update]) -> None:
         progress, start = self.progress, self.progress.head.blob
-        blob, step, residual = self._save(self._mean(round_, updates))
-        holdout = self._score(blob, round_.number)
+        for name, update in updates.items():
+            progress.members[name].examples = update.examples
+        checkpoint, step, carried = self._successor(round_.number, updates)
+        holdout = self._score(checkpoint)
         self._watch.check_holdout(holdout)
         for name, update in updates.items():
-            owed = Blob.from_proto(update.residual) if update.HasField("residual") else None
-            progress.members[name].anchor = Anchor(round=round_.number, blob=start, residual=owed)
-        progress.add(Checkpoint(round=round_.number, blob=blob), step, residual)
-        line = self._line(round_, updates, holdout)
-        if self.sites_evaluate:
-            progress.unscored = line
-        else:
-            progress.record(line)
+            progress.members[name].anchor = Anchor.after(update, start)
+        progress.add(checkpoint, step, carried)
+        self._journal.add(round_, updates, holdout, None)
 
-    def _line(
-        self, round_: Round, updates: dict[str, pb.Update], holdout: dict[str, float]
-    ) -> Line:
-        losses = weighted_means(({"": each.train_loss}, each.examples) for each in updates.values())
-        opened, self._last_close = self._last_close, time.monotonic()
-        return Line(
-            round=round_.number,
-            seconds=round(self._last_close - opened, 6),
-            workers=list(updates),
-            rejected=dict(sorted(round_.rejected.items())),
-            missing=sorted(round_.unanswered),
-            bytes_up=round_.bytes_up,
-            bytes_down=round_.bytes_down,
-            train_loss=losses.get(""),
-            holdout={**holdout},
-        )
-
-    def _save(self, mean: Iterable[Bytes]) -> tuple[Blob, Step | None, Blob | None]:
-        """Under compression, the next global is as near the mean as one difference gets."""
-        store, base, residual = self.store, self.progress.head.blob, self.progress.residual
-        if not self._codec:
-            return store.put(mean), None, None
-        owed = store.path(residual) if residual else None
-        difference, residual = self._codec.encode(store.path(base), mean, owed, store.put)
-        step = Step(base=base, difference=store.put(difference), bits=self._codec.bits)
-        blob = store.put(self._codec.apply(store.path(base), store.path(step.difference)))
-        return blob, step, residual
-
-    def _mean(self, round_: Round, updates: dict[str, pb.Update]) -> Iterable[Bytes]:
-        members, start = self.progress.members, self.store.path(self.progress.head.blob)
-        for name, update in updates.items():
-            members[name].examples = update.examples
-        contributions = [
-            Contribution(self.spool.path(round_.number, members[name].index), update.examples)
-            for name, update in updates.items()
-            if update.examples
+    def _successor(
+        self, number: int, updates: dict[str, pb.Update]
+    ) -> tuple[Checkpoint, Step | None, Carried]:
+        head, members = self.progress.head, self.progress.members
+        sizes = [member.examples for member in members.values() if member.examples is not None]
+        if not (trained := {name: update for name, update in updates.items() if update.examples}):
+            if not any(sizes) and (len(sizes) == len(members) or number == self.job.rounds):
+                raise Halted(
+                    "every site is empty, with no training examples",
+                    "Check each worker's --data and the task's train_data().",
+                )
+            same = Checkpoint(round=number, blob=head.blob, served=head.served)
+            return same, None, self.progress.carried
+        contributors = [
+            Contributor(update.examples, update.steps, members[name].gap(number))
+            for name, update in trained.items()
         ]
-        if contributions:
-            return aggregate(self.manifest.moving, start, contributions)
-        sizes = [member.examples for member in members.values()]
-        if not any(sizes) and (None not in sizes or round_.number == self.job.rounds):
-            raise Halted(
-                "every site is empty, with no training examples",
-                "Check each worker's --data and the task's train_data().",
-            )
-        return read_chunks(start)
+        total = sum(sizes) * len(members) / len(sizes)
+        closing = GlobalRound(number, self.job.local.lr, contributors, total)
+        paths = [self.spool.path(number, members[name].index) for name in trained]
+        weighted = list(map(Contribution, paths, (each.examples for each in contributors)))
+        mean = aggregate(self.manifest.moving, self.store.path(head.blob), weighted)
+        return self.succession.follow(closing, mean, paths)
 
-    def _score(self, blob: Blob, number: int) -> dict[str, float]:
-        return self._holdout.score(self.store.path(blob), number) if self._holdout else {}
+    def _score(self, checkpoint: Checkpoint) -> dict[str, float]:
+        if not self._holdout:
+            return {}
+        return self._holdout.score(self.store.path(checkpoint.model), checkpoint.round)

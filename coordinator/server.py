@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedstride.common import allocator
 from fedstride.common.address import Address
-from fedstride.common.errors import describe
+from fedstride.common.errors import FedstrideError, describe
 from fedstride.common.job import Job
 from fedstride.common.logs import log
 from fedstride.coordinator import federation, listener
@@ -43,6 +43,10 @@ def serve(
     allocator.share_heaps()
     state.create()
     with state.locked():
+        if state.simulated.exists():
+            raise FedstrideError(
+                f"{state.path} holds a simulation, which only `fedstride simulate` can continue."
+            )
         authority = federation.open_authority(state, host.authority)
         asyncio.run(_serve(job, folder, state, host, authority, watch))
 
@@ -64,14 +68,13 @@ async def _serve(
 
     # These import torch, which takes seconds; `invite` works from here on.
     from fedstride.common.devices import use_device
-    from fedstride.common.loading import find_task
     from fedstride.coordinator.conductor import Conductor
     from fedstride.coordinator.reporter import Reporter
     from fedstride.coordinator.run import Run
     from fedstride.coordinator.service import Service
 
     device = use_device(host.device, host.threads)
-    run = Run(job, find_task(job.task, folder), RunStore(state), device)
+    run = Run(job, folder, RunStore(state), device)
     conductor = Conductor(run, Sites(state))
     reporter = Reporter(conductor, watch)
     server.add_generic_rpc_handlers([Service(conductor, authority).handler()])

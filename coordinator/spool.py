@@ -9,7 +9,7 @@ from fedstride.common import files
 from fedstride.common.arrival import Arrival, Spares
 from fedstride.common.blobs import CHUNK, Bytes
 from fedstride.common.compression import Codec
-from fedstride.common.manifest import Packing
+from fedstride.common.packing import Packing
 from fedstride.coordinator.inspection import Inspection
 from fedstride.coordinator.progress import Progress
 from fedstride.coordinator.store import RunStore

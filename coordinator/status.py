@@ -7,8 +7,9 @@ from pydantic import BaseModel
 
 from fedstride.common import files
 from fedstride.common.errors import FedstrideError
+from fedstride.coordinator.history import Line
 from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.progress import Line, Progress
+from fedstride.coordinator.progress import Progress
 from fedstride.coordinator.sites import Entry, Sites
 
 
@@ -27,6 +28,8 @@ class Status(BaseModel):
     rounds: int | None = None
     waiting_for: str = ""
     error: str = ""
+    early_end: str = ""
+    """Why the run ended before its rounds."""
     workers: list[WorkerStatus] = []
     latest: Line | None = None
     checkpoints: list[int] = []
@@ -53,7 +56,7 @@ def read_status(state: CoordinatorState) -> Status:
         if state.progress.exists():  # the snapshot may be a moment behind
             progress = files.read_record(state.progress, Progress)
             status = status.model_copy(update=position(progress))
-            if status.state == "done" and status.round != status.rounds:
+            if status.state == "done" and status.round != status.rounds and not status.early_end:
                 status.state = "stopped"
     known = {worker.name: worker for worker in status.workers}
     status.workers = []

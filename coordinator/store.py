@@ -1,14 +1,16 @@
 """The run on disk. Replacing run.json is the one act that moves it forward."""
 
-import itertools
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
+from pydantic import BaseModel
 
 from fedstride.common import files
-from fedstride.common.blobs import Blob, Bytes, save
+from fedstride.common.blobs import Blob, Bytes, Draft, drafting, save
 from fedstride.common.errors import FedstrideError
 from fedstride.common.manifest import Manifest
 from fedstride.coordinator.layout import CoordinatorState
@@ -25,6 +27,9 @@ class RunStore:
 
     def put(self, pieces: Iterable[Bytes]) -> Blob:
         return save(files.make_folder(self.state.checkpoints), pieces)
+
+    def drafting(self) -> AbstractContextManager[Draft]:
+        return drafting(self.state.checkpoints)
 
     def verified(self, blob: Blob, what: str) -> Path:
         if not blob.is_at(self.path(blob)):
@@ -47,11 +52,12 @@ class RunStore:
                 f"{self.state.manifest} is damaged. Restore it from a backup."
             ) from None
 
-    def commit(self, progress: Progress) -> None:
+    def commit(self, progress: Progress, also_kept: Iterable[Blob] = ()) -> None:
         """Make `progress` the truth, then bring the other files into line with it."""
         files.write_record(self.state.progress, progress)
         self._complete_metrics(progress)
-        files.keep_only(self.state.checkpoints, {blob.digest for blob in progress.blobs()})
+        kept = (*progress.blobs(), *also_kept)
+        files.keep_only(self.state.checkpoints, {blob.digest for blob in kept})
 
     def checkpoint(self, progress: Progress, which: str) -> Checkpoint:
         """`which` is a round's number, "best" or "last". A diverged one is not on offer."""
@@ -67,27 +73,45 @@ class RunStore:
         return known[which.lower()]
 
     def roll_back(self, progress: Progress, target: Checkpoint) -> None:
-        self.verified(target.blob, f"the checkpoint of round {target.round}")
+        for blob in (target.blob, target.model):
+            self.verified(blob, f"the checkpoint of round {target.round}")
         self._complete_metrics(progress)
         if target.round < progress.head.round:
-            progress.unscored = None
-        with self.state.metrics.open("rb") as lines:
-            progress.metrics_size = sum(map(len, itertools.islice(lines, target.round)))
+            progress.unscored, progress.unscored_sites = None, {}
+        progress.metrics_size = _size_through(self.state.metrics, target.round)
+        progress.site_metrics_size = _size_through(self.state.site_metrics, target.round)
         progress.checkpoints = [each for each in progress.checkpoints if each.round <= target.round]
         progress.lineage += 1
-        progress.dismissed, progress.steps, progress.residual = [], [], None
+        progress.dismissed, progress.steps = [], []
+        progress.residual, progress.kept, progress.numbers = None, {}, {}
         for member in progress.members.values():
             member.anchor = None
         self.commit(progress)
 
     def _complete_metrics(self, progress: Progress) -> None:
-        tail = "".join(line.to_json() for line in progress.metrics_tail).encode()
-        with files.open_private(self.state.metrics, "a+b") as file:
-            size = min(progress.metrics_size, file.tell())  # its owner may have emptied it
-            file.seek(size)
-            if file.read(len(tail) + 1) != tail:
-                file.truncate(size)
-                file.write(tail)
-                file.flush()
-            os.fsync(file.fileno())
-        progress.metrics_size, progress.metrics_tail = size + len(tail), []
+        progress.metrics_size = _complete(
+            self.state.metrics, progress.metrics_size, progress.metrics_tail
+        )
+        progress.site_metrics_size = _complete(
+            self.state.site_metrics, progress.site_metrics_size, progress.site_metrics_tail
+        )
+        progress.metrics_tail, progress.site_metrics_tail = [], []
+
+
+def _complete(path: Path, size: int, lines: Sequence[BaseModel]) -> int:
+    """Make the file its first `size` bytes and then these lines. Returns its new size."""
+    tail = "".join(line.model_dump_json(exclude_defaults=True) + "\n" for line in lines).encode()
+    with files.open_private(path, "a+b") as file:
+        size = min(size, file.tell())  # its owner may have emptied it
+        file.seek(size)
+        if file.read(len(tail) + 1) != tail:
+            file.truncate(size)
+            file.write(tail)
+            file.flush()
+        os.fsync(file.fileno())
+    return size + len(tail)
+
+
+def _size_through(path: Path, number: int) -> int:
+    with path.open("rb") as lines:
+        return sum(len(line) for line in lines if json.loads(line)["round"] <= number)

@@ -1,6 +1,7 @@
 """Globals down and updates up, a chunk at a time, resumable from any chunk."""
 
 import asyncio
+import time
 from collections.abc import Awaitable
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -79,6 +80,7 @@ class Transfers:
         if not round_.wants(name):
             return _UNWANTED
         round_.accept(name, update)
+        round_.seconds[name] = time.monotonic() - round_.seats[name].since
         self._conductor.wake()
         return pb.Verdict(outcome=pb.Verdict.ACCEPTED)
 

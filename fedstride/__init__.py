@@ -1,14 +1,22 @@
 """Federated learning for PyTorch."""
 
 import os
+import pkgutil
 from typing import TYPE_CHECKING
 
 from fedstride.common.site import Site
 
 if TYPE_CHECKING:
+    from fedstride import partition
+    from fedstride.common.algorithm import Algorithm
     from fedstride.common.task import Task
 
-__all__ = ["Site", "Task"]
+__all__ = ["Algorithm", "Site", "Task", "partition"]
+_HOMES = {
+    "Algorithm": "fedstride.common.algorithm:Algorithm",
+    "Task": "fedstride.common.task:Task",
+    "partition": "fedstride.partition:",
+}
 
 # gRPC reads these when it is imported. Its fork handlers crash DataLoader processes, and its own
 # resolver ignores the system's name services.
@@ -19,8 +27,6 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 def __getattr__(name: str) -> object:
     """Import torch only for those who use it, so that light commands answer at once."""
-    if name == "Task":
-        from fedstride.common.task import Task
-
-        return Task
+    if name in _HOMES:
+        return pkgutil.resolve_name(_HOMES[name])
     raise AttributeError(f"module 'fedstride' has no attribute {name!r}")

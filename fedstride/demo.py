@@ -9,8 +9,8 @@ from rich.table import Table
 
 from fedstride.common.job_file import read_job
 from fedstride.common.logs import plain
+from fedstride.coordinator.history import Line
 from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.progress import Line
 from fedstride.local import run_locally
 
 JOB = Path(__file__).parent / "tasks" / "digits.toml"

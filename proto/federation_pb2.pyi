@@ -207,6 +207,22 @@ global___Ticket = Ticket
 class Assignment(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class NumbersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TICKET_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     ANCHOR_FIELD_NUMBER: builtins.int
@@ -214,6 +230,8 @@ class Assignment(google.protobuf.message.Message):
     EVALUATE_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     GRANTED_FIELD_NUMBER: builtins.int
+    SHARED_FIELD_NUMBER: builtins.int
+    NUMBERS_FIELD_NUMBER: builtins.int
     train: builtins.bool
     evaluate: builtins.bool
     granted: builtins.bool
@@ -232,6 +250,14 @@ class Assignment(google.protobuf.message.Message):
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
         """under compression, the way to `start` from recent globals"""
 
+    @property
+    def shared(self) -> global___Blob:
+        """tensors that the algorithm sends beside the global"""
+
+    @property
+    def numbers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """and its single numbers"""
+
     def __init__(
         self,
         *,
@@ -242,9 +268,11 @@ class Assignment(google.protobuf.message.Message):
         evaluate: builtins.bool = ...,
         steps: collections.abc.Iterable[global___Step] | None = ...,
         granted: builtins.bool = ...,
+        shared: global___Blob | None = ...,
+        numbers: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "start", b"start", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "evaluate", b"evaluate", "granted", b"granted", "start", b"start", "steps", b"steps", "ticket", b"ticket", "train", b"train"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "shared", b"shared", "start", b"start", "ticket", b"ticket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "shared", b"shared", "start", b"start", "steps", b"steps", "ticket", b"ticket", "train", b"train"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -279,6 +307,7 @@ class Anchor(google.protobuf.message.Message):
     ROUND_FIELD_NUMBER: builtins.int
     BLOB_FIELD_NUMBER: builtins.int
     RESIDUAL_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
     round: builtins.int
     @property
     def blob(self) -> global___Blob: ...
@@ -286,15 +315,20 @@ class Anchor(google.protobuf.message.Message):
     def residual(self) -> global___Blob:
         """as that round's update named it"""
 
+    @property
+    def memory(self) -> global___Blob:
+        """likewise"""
+
     def __init__(
         self,
         *,
         round: builtins.int = ...,
         blob: global___Blob | None = ...,
         residual: global___Blob | None = ...,
+        memory: global___Blob | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["blob", b"blob", "residual", b"residual"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blob", b"blob", "residual", b"residual", "round", b"round"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["blob", b"blob", "memory", b"memory", "residual", b"residual"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blob", b"blob", "memory", b"memory", "residual", b"residual", "round", b"round"]) -> None: ...
 
 global___Anchor = Anchor
 
@@ -441,6 +475,8 @@ class Update(google.protobuf.message.Message):
     DEFECT_FIELD_NUMBER: builtins.int
     RESIDUAL_FIELD_NUMBER: builtins.int
     GRANTED_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
     manifest_digest: builtins.str
     examples: builtins.int
     first_loss: builtins.float
@@ -451,6 +487,7 @@ class Update(google.protobuf.message.Message):
     """why the worker has no tensors to offer"""
     granted: builtins.bool
     """its tensors follow at once, from their start"""
+    steps: builtins.int
     @property
     def ticket(self) -> global___Ticket: ...
     @property
@@ -458,6 +495,10 @@ class Update(google.protobuf.message.Message):
     @property
     def residual(self) -> global___Blob:
         """under compression: what the worker owes from now on, if this counts"""
+
+    @property
+    def memory(self) -> global___Blob:
+        """what the algorithm carries at this site from now on, if this counts"""
 
     def __init__(
         self,
@@ -472,9 +513,11 @@ class Update(google.protobuf.message.Message):
         defect: builtins.str = ...,
         residual: global___Blob | None = ...,
         granted: builtins.bool = ...,
+        memory: global___Blob | None = ...,
+        steps: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["residual", b"residual", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defect", b"defect", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "manifest_digest", b"manifest_digest", "residual", b"residual", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["memory", b"memory", "residual", b"residual", "ticket", b"ticket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["defect", b"defect", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "manifest_digest", b"manifest_digest", "memory", b"memory", "residual", b"residual", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
 
 global___Update = Update
 

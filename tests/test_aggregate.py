@@ -4,8 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedstride.common.manifest import Packing, TensorSpec
-from fedstride.coordinator.aggregate import BLOCK, Contribution, aggregate
+from fedstride.common.blobs import CHUNK
+from fedstride.common.packing import Packing, TensorSpec
+from fedstride.coordinator.aggregate import Contribution, aggregate
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def test_moves_that_overflow_still_give_the_mean(combine):
 
 
 def test_blocks_join_up(combine):
-    ramp = np.arange(BLOCK // 4 * 2 + 5.0)
+    ramp = np.arange(CHUNK // 4 * 2 + 5.0)
     assert combine("float32", ramp * 0, (ramp, 1), (3 * ramp, 1)) == (2 * ramp).tolist()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from fedstride.common.blobs import CHUNK, save
 from fedstride.common.compression import Codec
-from fedstride.common.manifest import Packing, TensorSpec
+from fedstride.common.packing import Packing, TensorSpec
 from tests.support.faults import die
 from tests.support.federation import Federation
 from tests.support.tasks import UNTOUCHED, Menagerie, bits
@@ -79,10 +79,10 @@ def test_both_directions_shrink_after_the_first_round(calm, undisturbed):
 @pytest.mark.parametrize(
     ("victim", "fault"),
     [
-        ("site-0", die("after", "worker.supplies:Supplies.save_residual", 2)),
+        ("site-0", die("after", "worker.supplies:Supplies.save", 2)),
         ("site-0", die("after", "worker.transfers:Transfers.upload", 2)),
         ("site-0", die("before", "worker.store:GlobalStore.put", 4)),
-        ("coordinator", die("after", "coordinator.run:Run._save", 2)),
+        ("coordinator", die("after", "coordinator.succession:Succession._save", 2)),
         ("coordinator", die("after", "coordinator.store:RunStore.commit", 4)),
     ],
 )

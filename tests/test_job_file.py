@@ -19,7 +19,8 @@ def read(tmp_path):
 def test_defaults(read):
     job = read(LEAST)
     assert (job.seed, job.local.batch_size, job.local.lr) == (0, 32, 0.05)
-    assert (job.algorithm.name, job.algorithm.momentum, job.workers.lease) == ("stride", 0.8, 30)
+    assert (job.algorithm.name, job.workers.lease) == ("stride", 30)
+    assert job.algorithm.arguments() == {"momentum": 0.8, "beta": None}
 
 
 def test_as_windows_saves_it_and_people_type_it(read):
@@ -44,7 +45,7 @@ def test_settings_override_the_file(read):
         ("local.learning_rate=0.1", "the nearest known one is local.lr"),
         ("worker.count=1", "unknown key worker; the nearest known one is workers"),
         ("algorithm.momentum=1", "algorithm.momentum accepts a number from 0 to below 1, not 1"),
-        ("algorithm.name=sgd", 'algorithm.name accepts "stride" or "fedavg", not \'sgd\''),
+        ("algorithm.name=sgd", 'algorithm.name accepts "stride", "fedavg", "fedavgm"'),
         ("rounds=true", "rounds accepts a whole number, 1 or more, not True"),
         ("local.lr=nan", "local.lr accepts a number"),
         ("task=task.py", 'task accepts "file.py:Class" or "package.module:Class"'),

@@ -31,7 +31,7 @@ WORKER_KILLS = {
     "amid a download": die("after", "common.arrival:Arrival.add", 8),
     "after saving the global": die("after", "worker.store:GlobalStore.obtain", 2),
     "after dropping the old anchor": die("after", "worker.store:GlobalStore.keep_only", 3),
-    "amid training": die("after", "worker.stride:Stride.step", 2),
+    "amid training": die("after", "worker.stride:Stride.after_step", 2),
     "before uploading": die("before", "worker.transfers:Transfers.upload", 2),
     "with all sent but the closing": die("before", "common.blobs:Blob.to_proto", 2),
     "after uploading": die("after", "worker.transfers:Transfers.upload", 2),

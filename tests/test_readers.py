@@ -13,7 +13,8 @@ from fedstride.common.arrival import Arrival, Spares
 from fedstride.common.blobs import CHUNK, Blob, rechunk
 from fedstride.common.errors import FedstrideError
 from fedstride.common.framing import frame, reader
-from fedstride.common.manifest import Manifest, Packing, TensorSpec
+from fedstride.common.manifest import Manifest
+from fedstride.common.packing import Packing, TensorSpec
 from fedstride.common.weights import Weights
 from fedstride.coordinator.spool import Damaged, Defect, Intake
 from fedstride.proto import federation_pb2 as pb

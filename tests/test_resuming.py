@@ -6,7 +6,8 @@ import pytest
 from safetensors.torch import load_file
 
 from fedstride.common.blobs import Blob
-from fedstride.coordinator.progress import Checkpoint, Line, Progress
+from fedstride.coordinator.history import Line
+from fedstride.coordinator.progress import Checkpoint, Progress
 from tests.support import reference
 from tests.support.federation import Federation
 
@@ -119,7 +120,7 @@ def test_a_round_with_no_test_scores_is_not_the_best():
     progress = Progress(run="", job={}, frozen=blob, checkpoints=[Checkpoint(round=0, blob=blob)])
     blank = {"seconds": 0, "workers": [], "rejected": {}, "missing": [], "bytes_up": 0}
     for number, test in ((1, {"loss": 0.5}), (2, {})):
-        progress.add(Checkpoint(round=number, blob=blob), None, None)
+        progress.add(Checkpoint(round=number, blob=blob), None, progress.carried)
         progress.unscored = Line(round=number, bytes_down=0, train_loss=0.1, test=test, **blank)
-        progress.record(progress.unscored)
+        progress.record(is_comparable=bool(test))
     assert progress.best.round == 1

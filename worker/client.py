@@ -10,7 +10,9 @@ from fedstride.common.address import Address
 from fedstride.common.credentials import Credential
 from fedstride.common.devices import use_device
 from fedstride.common.errors import FedstrideError, Halted
-from fedstride.common.loading import find_task
+from fedstride.common.loading import find_task, import_algorithm
+from fedstride.common.site import Site
+from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.engagement import Engagement
 from fedstride.worker.identity import Identity
 from fedstride.worker.layout import WorkerState
@@ -31,6 +33,8 @@ class Host:
     turn: int = 0
     threads: int | None = None
     stay: bool = False
+    algorithm: str | None = None
+    """Where a user's own algorithm is."""
 
 
 def work(state: WorkerState, invitation: Callable[[], Credential | None], host: Host) -> None:
@@ -39,12 +43,19 @@ def work(state: WorkerState, invitation: Callable[[], Credential | None], host: 
     allocator.reuse_freed_buffers()
     device = use_device(host.device, host.threads, host.turn)
     task_class = find_task(host.task, host.folder)
+    if host.algorithm:
+        import_algorithm(host.algorithm, host.folder)
+
+    def engage(welcome: pb.Welcome) -> Engagement:
+        engagement, site = Engagement(welcome, task_class, device), welcome.site
+        engagement.take_site(Site(site.name, host.data, site.index, site.count))
+        return engagement
+
     state.create()
     with state.locked():
         identity = Identity(state, invitation, host.coordinator)
         link = Link(identity)
         shutdown.on_signal(partial(link.close, "it was stopped"))
-        engage = partial(Engagement, task_class=task_class, data=host.data, device=device)
         try:
             Worker(state, identity, link, engage).serve(stay=host.stay)
         except BaseException as error:

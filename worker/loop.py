@@ -88,7 +88,9 @@ class Worker:
 
     def _parcel(self, engagement: Engagement, order: Order) -> Parcel:
         assignment = order.directive.assignment
-        key = Blob.of([engagement.digest.encode(), assignment.SerializeToString()]).digest
+        key = Blob.of(
+            [engagement.digest.encode(), assignment.SerializeToString(deterministic=True)]
+        ).digest
         if parcel := self._outbox.find(key):
             return parcel
         self._outbox.clear()
@@ -97,14 +99,8 @@ class Worker:
         )
         if not engagement.has_frozen:
             engagement.load_frozen(self._transfers.download(engagement.frozen, order))
-        start, began = supplies.start(engagement.packing, engagement.frozen), time.monotonic()
-        parcel = engagement.work(assignment, start, supplies.anchor(), order.check)
-        if engagement.codec and parcel.tensors:
-            difference, residual = engagement.codec.encode(
-                start, parcel.tensors, supplies.residual(), supplies.save_residual
-            )
-            parcel.update.residual.CopyFrom(residual.to_proto())
-            parcel = Parcel(parcel.update, difference)
+        inputs, began = supplies.gather(engagement.packing, engagement.frozen), time.monotonic()
+        parcel = engagement.work(assignment, inputs, supplies.save, order.check)
         self._outbox.put(key, parcel, time.monotonic() - began)
         return parcel
 

@@ -12,61 +12,59 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fedstride.common.algorithm import Algorithm, LocalRound, widened
 from fedstride.common.errors import FedstrideError
-from fedstride.common.job import Algorithm
 
 
 class Unstable(FedstrideError):
     """A preset beta that would make the run diverge."""
 
 
-def coefficient(algorithm: Algorithm, steps: int, gap: int) -> float:
-    """The beta that compounds, over `steps`, to the job's momentum for each round of the `gap`."""
-    if algorithm.name == "fedavg":
-        return 0.0
-    if algorithm.beta is None:
-        return _beta_for(algorithm.momentum, steps, gap)
-    if algorithm.beta >= (limit := _beta_for(1.0, steps, gap)):
-        unit = 10 ** (math.floor(math.log10(limit)) - 3)
-        raise Unstable(
-            f"algorithm.beta = {algorithm.beta:g} would diverge over {steps} local steps with an "
-            f"anchor {gap} round(s) old. The largest stable value is "
-            f"{(math.ceil(limit / unit) - 1) * unit:.4g}; or set algorithm.momentum instead."
-        )
-    return algorithm.beta
-
-
-def _beta_for(momentum: float, steps: int, gap: int) -> float:
-    """(1 + momentum / gap) ** (1 / steps) - 1, without losing digits when steps are many."""
-    return math.expm1(math.log1p(momentum / gap) / steps)
-
-
-class Stride:
-    def __init__(
-        self,
-        parameters: Sequence[Tensor],
-        anchors: Sequence[Tensor],
-        masked: Sequence[bool],
-        beta: float,
-    ) -> None:
-        """`masked` says which anchors hold an infinity or a NaN."""
-        self._beta = beta
+class Stride(Algorithm):
+    def __init__(self, momentum: float, beta: float | None = None) -> None:
+        self.momentum, self._preset = momentum, beta
+        self.anchored = bool(momentum if beta is None else beta)
+        self._beta = 0.0
         self._parameters: list[Tensor] = []
         self._anchors: list[Tensor] = []
         self._delicate: list[_Delicate] = []
-        for parameter, anchor, is_masked in zip(parameters, anchors, masked, strict=True):
-            if is_masked or parameter.element_size() < 4:
-                self._delicate.append(_Delicate(parameter, anchor, is_masked))
+
+    def begin(self, local: LocalRound) -> None:
+        if local.anchor:
+            self.aim(local, local.anchor, self.coefficient(local.steps, local.gap))
+
+    def after_step(self, local: LocalRound) -> None:
+        if self._parameters:
+            torch._foreach_lerp_(self._parameters, self._anchors, -self._beta)
+        for parameter in self._delicate:
+            parameter.step(self._beta)
+
+    def coefficient(self, steps: int, gap: int) -> float:
+        """The beta that compounds, over `steps`, to the momentum for each round of the `gap`."""
+        if self._preset is None:
+            return beta_for(self.momentum / gap, steps)
+        if self._preset >= (limit := beta_for(1 / gap, steps)):
+            unit = 10 ** (math.floor(math.log10(limit)) - 3)
+            raise Unstable(
+                f"algorithm.beta = {self._preset:g} would diverge over {steps} local steps with an "
+                f"anchor {gap} round(s) old. The largest stable value is "
+                f"{(math.ceil(limit / unit) - 1) * unit:.4g}; or set algorithm.momentum instead."
+            )
+        return self._preset
+
+    def aim(self, local: LocalRound, anchors: Sequence[Tensor], beta: float) -> None:
+        self._beta = beta
+        for parameter, anchor, masked in zip(local.parameters, anchors, local.masked, strict=True):
+            if masked or parameter.element_size() < 4:
+                self._delicate.append(_Delicate(parameter, anchor, masked))
             else:
                 self._parameters.append(parameter)
                 self._anchors.append(anchor)
 
-    def step(self) -> None:
-        with torch.set_grad_enabled(False):  # no_grad, at half its cost
-            if self._parameters:
-                torch._foreach_lerp_(self._parameters, self._anchors, -self._beta)
-            for parameter in self._delicate:
-                parameter.step(self._beta)
+
+def beta_for(momentum: float, steps: int) -> float:
+    """(1 + momentum) ** (1 / steps) - 1, without losing digits when steps are many."""
+    return math.expm1(math.log1p(momentum) / steps)
 
 
 class _Delicate:
@@ -78,8 +76,7 @@ class _Delicate:
 
     def __init__(self, parameter: Tensor, anchor: Tensor, is_masked: bool) -> None:
         self._parameter, self._anchor, self._is_masked = parameter, anchor, is_masked
-        wide = torch.float32 if parameter.element_size() < 4 else parameter.dtype
-        self._carry = torch.zeros_like(parameter, dtype=wide)
+        self._carry = torch.zeros_like(widened(parameter))
 
     def step(self, beta: float) -> None:
         exact = self._carry.add_(self._parameter)

@@ -6,10 +6,10 @@ from pathlib import Path
 from fedstride.common.blobs import Blob, Bytes
 from fedstride.common.compression import Codec
 from fedstride.common.logs import log
-from fedstride.common.manifest import Packing
+from fedstride.common.packing import Packing
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.steering import Inputs
 from fedstride.worker.store import GlobalStore
-from fedstride.worker.training import Anchor
 
 
 class Supplies:
@@ -18,34 +18,34 @@ class Supplies:
     ) -> None:
         self._store, self._assignment, self._download = store, assignment, download
         self._start = Blob.from_proto(assignment.start)
-        self._anchor = Blob.from_proto(assignment.anchor.blob) if assignment.anchor.round else None
+        self._anchor = Blob.if_named(assignment.anchor.blob)
 
-    def start(self, packing: Packing, frozen: Blob) -> Path:
-        """The round's global. What no assignment can name any more is deleted."""
-        steps = self._assignment.steps
-        path = self._rebuild(packing, self._start, steps) if steps else None
-        self._store.keep_only(filter(None, [self._start, self._anchor, frozen]))
-        return path or self._download(self._start)
+    def gather(self, packing: Packing, frozen: Blob) -> Inputs:
+        """What no assignment can name any more is deleted."""
+        steps, shared = self._assignment.steps, Blob.if_named(self._assignment.shared)
+        rebuilt = self._rebuild(packing, self._start, steps) if steps else None
+        self._store.keep_only(filter(None, [self._start, self._anchor, frozen, shared]))
+        start, carried = rebuilt or self._download(self._start), self._assignment.anchor
+        if not self._assignment.train:
+            return Inputs(start)
+        return Inputs(
+            start,
+            self._held("anchor", carried.blob, None),
+            self._held("residual of compression", carried.residual, self._anchor),
+            self._held("algorithm's memory", carried.memory, self._anchor),
+            self._download(shared) if shared else None,
+        )
 
-    def anchor(self) -> Anchor | None:
-        if not (self._anchor and self._assignment.train):
-            return None
-        number = self._assignment.ticket.round
-        if path := self._store.find(self._anchor):
-            return Anchor(path, gap=number - self._assignment.anchor.round)
-        log.warning("the anchor is damaged or missing, so round %d is plain training", number)
-        return None
-
-    def residual(self) -> Path | None:
-        if not self._assignment.anchor.HasField("residual"):
-            return None
-        path = self._store.find(Blob.from_proto(self._assignment.anchor.residual), self._anchor)
-        if not path:
-            log.warning("the residual of compression is damaged or missing, and starts again at 0")
-        return path
-
-    def save_residual(self, pieces: Iterable[Bytes]) -> Blob:
+    def save(self, pieces: Iterable[Bytes]) -> Blob:
         return self._store.put(pieces, beside=self._start)
+
+    def _held(self, what: str, named: pb.Blob, beside: Blob | None) -> Path | None:
+        if not (blob := Blob.if_named(named)):
+            return None
+        if not (path := self._store.find(blob, beside)):
+            number = self._assignment.ticket.round
+            log.warning("the %s is damaged or missing, so round %d does without", what, number)
+        return path
 
     def _rebuild(self, packing: Packing, wanted: Blob, steps: Sequence[pb.Step]) -> Path | None:
         """From the newest global held. The steps on offer are smaller than a whole one."""

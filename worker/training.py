@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,32 +19,24 @@ from fedstride.common.logs import log
 from fedstride.common.randomness import seed_everything
 from fedstride.common.site import Site
 from fedstride.common.task import Task
-from fedstride.common.weights import Weights, unpack
+from fedstride.common.weights import Weights
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.batch_norm import allow_lone_examples
-from fedstride.worker.stride import Stride, coefficient
-
-
-class Anchor(NamedTuple):
-    path: Path
-    gap: int
+from fedstride.worker.steering import Inputs, Steering
 
 
 class Trainer:
     @users_code()
     def __init__(
-        self, task: Task, weights: Weights, recipe: Recipe, site: Site, device: torch.device
+        self,
+        task: Task,
+        weights: Weights,
+        recipe: Recipe,
+        site: Site,
+        device: torch.device,
+        has_batch_norm: bool,
     ) -> None:
         self._task, self._weights, self._model = task, weights, weights.model
-        self._recipe, self._site, self._device = recipe, site, device
-        has_batch_norm = allow_lone_examples(self._model)
-        # By address, so that a parameter that is a transposed view of another moves once.
-        self._accelerated = {
-            (weights[spec.name].data_ptr(), spec.size): spec.name
-            for spec in weights.manifest.tensors
-            if spec.role == "trainable" and spec.size
-        }.values()
-        self._masked = set(self._accelerated)
+        self._recipe, self._site = recipe, site
         batches = partial(Batches, batch_size=recipe.local.batch_size, device=device)
         seed_everything(recipe.seed, "data", site.index)
         self._train = batches(task.train_data(site), shuffle=True, no_lone_example=has_batch_norm)
@@ -56,27 +48,28 @@ class Trainer:
     def work(
         self,
         assignment: pb.Assignment,
-        start: Path,
-        anchor: Anchor | None,
+        inputs: Inputs,
+        steering: Steering,
         check: Callable[[], None],
     ) -> pb.Update:
         """Leaves the update's tensors in the model. `check` raises if the round has closed."""
         weights, number = self._weights, assignment.ticket.round
         update = pb.Update(ticket=assignment.ticket, manifest_digest=weights.manifest.digest)
         if assignment.evaluate and self._test and self._test.examples:
-            self._begin("test", number, start, self._test)
+            self._begin("test", number, inputs.start, self._test)
             with users_code():
                 update.test.update(evaluate(self._task, self._model, _checked(self._test, check)))
             update.test_examples = self._test.examples
             weights.refresh()
         if assignment.train and self._train.examples and len(self._train):
-            self._begin("train", number, start, self._train)
+            self._begin("train", number, inputs.start, self._train)
             local = self._recipe.local
             steps = local.steps or (local.epochs or 1) * len(self._train)
-            stride = self._stride(anchor, steps) if anchor else None
+            with users_code():
+                steering.begin(assignment, inputs, steps)
             batches = _checked(itertools.islice(self._epochs(), steps), check)
-            update.first_loss, update.train_loss = self._descend(batches, stride)
-            update.examples = self._train.examples
+            update.first_loss, update.train_loss = self._descend(batches, steering)
+            update.examples, update.steps = self._train.examples, steps
             update.defect = weights.refresh() or ""
         return update
 
@@ -86,24 +79,24 @@ class Trainer:
         batches.forget()
 
     @users_code()
-    def _descend(self, batches: Iterable[Any], stride: Stride | None) -> tuple[float, float]:
+    def _descend(self, batches: Iterable[Any], steering: Steering) -> tuple[float, float]:
         """The first batch's loss, and the mean loss."""
         self._model.train()
         parameters = [each for each in self._model.parameters() if each.requires_grad]
         optimizer = self._task.optimizer(parameters, self._recipe.local.lr)
         losses = _Losses()
         for batch in batches:
-            losses.add(self._step(optimizer, batch), count_examples(batch) or 1)
-            if stride:
-                stride.step()
+            losses.add(self._step(optimizer, batch, steering), count_examples(batch) or 1)
+            steering.after_step()
         self._model.zero_grad()
         return losses.first, losses.mean()
 
-    def _step(self, optimizer: torch.optim.Optimizer, batch: Any) -> Tensor:
+    def _step(self, optimizer: torch.optim.Optimizer, batch: Any, steering: Steering) -> Tensor:
         def backward() -> Tensor:
             optimizer.zero_grad()
             loss = self._task.loss(self._model, batch)
             loss.backward()
+            steering.before_step()
             return loss
 
         if isinstance(optimizer, torch.optim.LBFGS):  # it evaluates the loss as often as it likes
@@ -120,19 +113,6 @@ class Trainer:
                 yield batch
             if is_empty:
                 raise FedstrideError("The task's training data has a length, but gave no batch.")
-
-    def _stride(self, anchor: Anchor, steps: int) -> Stride | None:
-        if not (beta := coefficient(self._recipe.algorithm, steps, anchor.gap)):
-            return None
-        anchors = unpack(self._weights.manifest.moving, map_file(anchor.path))
-        # No global gains an infinity, so a tensor that was once without need not be searched again.
-        self._masked = {name for name in self._masked if not anchors[name].sum().isfinite()}
-        return Stride(
-            [self._weights[name] for name in self._accelerated],
-            [anchors[name].to(self._device) for name in self._accelerated],
-            [name in self._masked for name in self._accelerated],
-            beta,
-        )
 
 
 class _Losses:

@@ -1,4 +1,4 @@
-"""Commands that train: run, coordinator and worker."""
+"""Commands that train: run, simulate, coordinator and worker."""
 
 import sys
 from functools import cache, partial
@@ -29,6 +29,36 @@ def run(
     from fedstride.local import run_locally
 
     run_locally(read_job(job_file, settings), job_file.parent, state, device, threads)
+
+
+@click.command()
+@options.job
+@options.state
+@options.settings
+@options.device
+@options.threads
+@options.option(
+    "--processes",
+    type=click.IntRange(1),
+    help="How many sites train at once.  [default: enough for every core]",
+)
+@options.option("--ray", metavar="ADDRESS", help="Train on this Ray cluster, as in auto.")
+def simulate(
+    job_file: Path,
+    state: Path,
+    settings: tuple[str, ...],
+    device: str,
+    threads: int | None,
+    processes: int | None,
+    ray: str | None,
+) -> None:
+    """Run a job with no network, for many sites. The result is that of `run`."""
+    from fedstride.common.job_file import read_job
+    from fedstride.display import live_progress
+    from fedstride.simulator.launch import Means, simulate_job
+
+    job, means = read_job(job_file, settings), Means(device, threads, processes, ray)
+    simulate_job(job, job_file.parent, state, means, live_progress())
 
 
 @click.command()
@@ -98,6 +128,7 @@ def coordinator(
     help="The file that holds the invitation, or - for standard input. Needed once.",
 )
 @options.option("--data", type=options.PATH, help="Given to the task as site.data.")
+@options.option("--algorithm", metavar="FILE:CLASS", help="The job's algorithm, if it is your own.")
 @options.address("--coordinator", help="Connect here, not to the invitation's address.")
 @options.option("--stay", is_flag=True, help="When the job ends, wait for the next.")
 @options.device
@@ -107,6 +138,7 @@ def worker(
     state: Path,
     invite: Path | None,
     data: Path | None,
+    algorithm: str | None,
     coordinator: Address | None,
     stay: bool,
     device: str,
@@ -116,7 +148,9 @@ def worker(
     from fedstride.worker.client import Host, work
     from fedstride.worker.layout import WorkerState
 
-    host = Host(task, Path(), data, coordinator, device, threads=threads, stay=stay)
+    host = Host(
+        task, Path(), data, coordinator, device, threads=threads, stay=stay, algorithm=algorithm
+    )
     work(WorkerState(state), partial(_read_invitation, invite), host)
 
 
@@ -141,4 +175,4 @@ def _standard_input(limit: int) -> str:
     return sys.stdin.readline(limit) if sys.stdin.isatty() else sys.stdin.read(limit)
 
 
-COMMANDS = [run, coordinator, worker]
+COMMANDS = [run, simulate, coordinator, worker]

@@ -74,6 +74,9 @@ class Federation:
     def run(self, *arguments, **options):
         return self.command("run", "job.toml", "--state", self.state, *arguments, **options)
 
+    def simulate(self, *arguments, **options):
+        return self.command("simulate", "job.toml", "--state", self.state, *arguments, **options)
+
     def coordinator(self, *arguments, **options):
         where = ["--listen", f"127.0.0.1:{self.port}", "--advertise", self.advertised]
         return self.command(

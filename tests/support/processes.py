@@ -12,7 +12,14 @@ from fedstride.cli import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["fedstride", "torch._dynamo", "fedstride.local", "fedstride.coordinator.service", __name__]
+    [
+        "fedstride",
+        "torch._dynamo",
+        "fedstride.local",
+        "fedstride.coordinator.service",
+        "fedstride.simulator.launch",
+        __name__,
+    ]
 )
 
 

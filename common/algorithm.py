@@ -1,0 +1,129 @@
+"""What an algorithm is: a few hooks at the workers, and one at the coordinator."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedstride.common.numbers import Array
+
+
+@dataclass
+class LocalRound:
+    """One worker's round. Each list has a tensor for each trainable parameter, in one order."""
+
+    number: int
+    steps: int
+    """How many steps of the optimiser it takes."""
+    lr: float
+    gap: int
+    """Rounds since this worker's update last counted; 0 if none has."""
+    numbers: Mapping[str, float]
+    """The coordinator's `Algorithm.numbers`."""
+    parameters: list[Tensor]
+    masked: list[bool]
+    """Which parameters hold an infinity or a NaN, as a mask does."""
+    read: Callable[[str], list[Tensor] | None]
+
+    @cached_property
+    def start(self) -> list[Tensor]:
+        """The round's global."""
+        return self.read("start") or []
+
+    @cached_property
+    def anchor(self) -> list[Tensor] | None:
+        """The global of `gap` rounds ago, for an algorithm that is `anchored`."""
+        return self.read("anchor")
+
+    @cached_property
+    def memory(self) -> list[Tensor] | None:
+        """What `finish` returned in that round."""
+        return self.read("memory")
+
+    @cached_property
+    def shared(self) -> list[Tensor] | None:
+        """The coordinator's `kept["shared"]`."""
+        return self.read("shared")
+
+    def minus(self, left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
+        """left - right, in float32 or wider, and 0 beside a mask's infinities."""
+        differences = torch._foreach_sub([widened(each) for each in left], list(right))
+        return [
+            difference.nan_to_num_(0.0, 0.0, 0.0) if is_masked else difference
+            for difference, is_masked in zip(differences, self.masked, strict=True)
+        ]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+class Contributor(NamedTuple):
+    """A site whose update counts. Under differential privacy it has 1 example and 0 steps."""
+
+    examples: int
+    steps: int
+    gap: int
+
+
+@dataclass(frozen=True)
+class GlobalRound:
+    """A round that the coordinator is closing."""
+
+    number: int
+    local_lr: float
+    contributors: Sequence[Contributor]
+    federation_examples: float
+    """Of all sites; one that has not answered yet is taken to be of the mean size."""
+
+
+@dataclass
+class Block:
+    """A stretch of the trainable numbers, flat, in float32 or wider. None is infinite."""
+
+    round: GlobalRound
+    start: Array
+    mean: Array
+    """The aggregate of the updates."""
+    updates: Callable[[], Iterator[Array]]
+    """Each contributor's own, in order, unless the job keeps them private."""
+    kept: dict[str, Array] = field(default_factory=dict)
+    """The algorithm's state for these numbers, which starts at 0. Change it in place."""
+
+
+class Algorithm:
+    """FedAvg, as it stands. Built anew for each round, on the coordinator and on each worker."""
+
+    anchored = False
+    """Whether workers read `LocalRound.anchor`."""
+    keeps: tuple[str, ...] = ()
+    """Names in `Block.kept`. The one named "shared" is sent to workers with each global."""
+    looks_ahead = False
+    """Whether the model is the mean itself, and the global only the place to train from."""
+    averages = False
+    """The default of `algorithm.average`."""
+    numbers: dict[str, float]
+    """On the coordinator: kept from round to round, and sent to workers."""
+
+    def begin(self, local: LocalRound) -> None:
+        """On a worker, with the global loaded."""
+
+    def before_step(self, local: LocalRound) -> None:
+        """On a worker, when the gradients are ready."""
+
+    def after_step(self, local: LocalRound) -> None:
+        """On a worker, after each step of the optimiser."""
+
+    def finish(self, local: LocalRound) -> list[Tensor] | None:
+        """On a worker, at the end. Returns its next `memory`, which holds if the update counts."""
+        return None
+
+    def combine(self, block: Block) -> Array:
+        """On the coordinator: this block of the next global."""
+        return block.mean
+
+    def conclude(self, closing: GlobalRound) -> None:
+        """On the coordinator, after the last block."""

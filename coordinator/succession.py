@@ -1,0 +1,146 @@
+"""Makes the next global from a round's aggregate: the algorithm's step, then compression."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from fedstride.common.algorithm import Algorithm, Block, GlobalRound
+from fedstride.common.blobs import Blob, Bytes, Draft
+from fedstride.common.compression import Codec
+from fedstride.common.errors import FedstrideError, users_code
+from fedstride.common.job import Job
+from fedstride.common.loading import imported_algorithm
+from fedstride.common.numbers import Array, is_floating, narrow, widen
+from fedstride.common.packing import Packing, Span
+from fedstride.coordinator.aggregate import narrow_beside_infinities
+from fedstride.coordinator.divergence import Diverged
+from fedstride.coordinator.progress import Carried, Checkpoint, Progress, Step
+from fedstride.coordinator.store import RunStore
+
+# Round t weighs about t ** AVERAGE_POWER, so the average spans a run's last part at any length.
+AVERAGE_POWER = 6
+
+
+class Succession:
+    def __init__(self, job: Job, store: RunStore, progress: Progress, packing: Packing) -> None:
+        self._store, self._progress, self._packing = store, progress, packing
+        self._new_algorithm = users_code()(imported_algorithm(job.algorithm))
+        self.codec = Codec.named(job.transport.compression, packing)
+        algorithm, chosen = self._new_algorithm(), job.algorithm.average
+        self.anchored = algorithm.anchored
+        self._averages = algorithm.averages if chosen is None else chosen
+
+    def follow(
+        self, closing: GlobalRound, mean: Iterable[Bytes], updates: Sequence[Path] | None
+    ) -> tuple[Checkpoint, Step | None, Carried]:
+        """`mean` has a piece for each block. `updates` is None where the job keeps them private."""
+        store, head, carried = self._store, self._progress.head, self._progress.carried
+        algorithm = self._new_algorithm()
+        algorithm.numbers = dict(carried.numbers)
+        with ExitStack() as stack:
+            kept = {name: stack.enter_context(store.drafting()) for name in algorithm.keeps}
+            earlier = {
+                name: stack.enter_context(store.path(blob).open("rb"))
+                for name, blob in carried.kept.items()
+            }
+            step = _AlgorithmStep(algorithm, closing, store.path(head.blob), updates, earlier, kept)
+            is_apart = self._averages or algorithm.looks_ahead
+            served = stack.enter_context(store.drafting()) if is_apart else None
+
+            def pieces() -> Iterator[Bytes]:
+                for span, piece in zip(self._packing.blocks, mean, strict=True):
+                    following = step.take(span, piece)
+                    if served:
+                        model = piece if algorithm.looks_ahead else following
+                        served.add(self._average(span, model, closing.number))
+                    yield following
+
+            blob, difference, residual = self._save(pieces())
+        with users_code():
+            algorithm.conclude(closing)
+        return (
+            Checkpoint(round=closing.number, blob=blob, served=served.blob if served else None),
+            difference,
+            Carried(
+                residual=residual,
+                kept={name: draft.blob for name, draft in kept.items()},
+                numbers=algorithm.numbers,
+            ),
+        )
+
+    @np.errstate(all="ignore")
+    def _average(self, span: Span, latest: Bytes, number: int) -> Bytes:
+        if not (self._averages and is_floating(span.dtype) and number > 1):
+            return latest
+        earlier, values = self._store.path(self._progress.head.model), widen(latest, span.dtype)
+        lag = (number - 1) / (number + AVERAGE_POWER)
+        average = values - lag * np.nan_to_num(values - span.values(earlier), posinf=0, neginf=0)
+        return narrow_beside_infinities(average, span, earlier)
+
+    def _save(self, pieces: Iterable[Bytes]) -> tuple[Blob, Step | None, Blob | None]:
+        """Under compression, the next global is as near as one difference gets."""
+        store, base = self._store, self._progress.head.blob
+        if not self.codec:
+            return store.put(pieces), None, None
+        residual = self._progress.carried.residual
+        owed = store.path(residual) if residual else None
+        difference, residual = self.codec.encode(store.path(base), pieces, owed, store.put)
+        step = Step(base=base, difference=store.put(difference), bits=self.codec.bits)
+        blob = store.put(self.codec.apply(store.path(base), store.path(step.difference)))
+        return blob, step, residual
+
+
+class _AlgorithmStep:
+    """Shows the algorithm each trainable block in turn, and streams its state to and from disk."""
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        closing: GlobalRound,
+        start: Path,
+        updates: Sequence[Path] | None,
+        earlier: Mapping[str, BinaryIO],
+        kept: dict[str, Draft],
+    ) -> None:
+        self._algorithm, self._closing, self._start = algorithm, closing, start
+        self._updates, self._earlier, self._kept = updates, earlier, kept
+
+    @np.errstate(all="ignore")
+    def take(self, span: Span, piece: Bytes) -> Bytes:
+        if span.role != "trainable" or type(self._algorithm).combine is Algorithm.combine:
+            return piece
+        start, mean = span.values(self._start), widen(piece, span.dtype)
+        finite = np.isfinite(start)  # the mean holds no infinity that the global does not
+
+        def tame(values: Array) -> Array:
+            return values if finite.all() else np.where(finite, values, 0)
+
+        state = {name: self._state(name, start) for name in self._kept}
+        block = Block(
+            self._closing, tame(start), tame(mean), partial(self._each, span, tame), state
+        )
+        with users_code():
+            following = np.asarray(self._algorithm.combine(block), start.dtype).reshape(start.shape)
+        for name, draft in self._kept.items():
+            draft.add(np.ascontiguousarray(block.kept[name], start.dtype).view(np.uint8).data)
+        if not np.isfinite(widen(narrow(following.copy(), span.dtype), span.dtype)).all():
+            raise Diverged("the algorithm's next global is not finite")
+        return narrow_beside_infinities(np.where(finite, following, mean), span, self._start)
+
+    def _state(self, name: str, like: Array) -> Array:
+        state = np.zeros_like(like)
+        if name in self._earlier:
+            state[:] = np.frombuffer(self._earlier[name].read(like.nbytes), like.dtype)
+        return state
+
+    def _each(self, span: Span, tame: Callable[[Array], Array]) -> Iterator[Array]:
+        if self._updates is None:
+            raise FedstrideError(
+                f"{type(self._algorithm).__name__} reads single updates, which this job's privacy "
+                "or robust aggregation rules out."
+            )
+        return (tame(span.values(path)) for path in self._updates)

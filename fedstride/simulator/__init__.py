@@ -1,0 +1,1 @@
+"""`fedstride simulate`: the coordinator's and the workers' own code, with no network between."""

@@ -1,0 +1,97 @@
+"""Puts a simulation together, and runs it to the end."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedstride import processes
+from fedstride.common import files
+from fedstride.common.devices import use_device
+from fedstride.common.errors import FedstrideError, describe
+from fedstride.common.job import Job
+from fedstride.common.logs import log
+from fedstride.coordinator.layout import CoordinatorState
+from fedstride.coordinator.reporter import TICK
+from fedstride.coordinator.run import Run
+from fedstride.coordinator.status import Status, position
+from fedstride.coordinator.store import RunStore
+from fedstride.simulator.crew import Crew, LocalCrew, Solo
+from fedstride.simulator.player import Cast
+from fedstride.simulator.simulation import Simulation
+
+
+@dataclass(frozen=True)
+class Means:
+    """What the user chooses, as against the job."""
+
+    device: str = "auto"
+    threads: int | None = None
+    processes: int | None = None
+    ray: str | None = None
+
+
+def simulate_job(
+    job: Job,
+    folder: Path,
+    path: Path,
+    means: Means,
+    watching: AbstractContextManager[Callable[[Status], None]],
+) -> None:
+    """`watching` is entered once the players have started, so it may start threads."""
+    with open_simulation(job, folder, path, means) as simulation, watching as watch:
+        run, due = simulation.run, 0.0
+
+        def report(status: Status) -> None:
+            status.latest, status.early_end = run.latest, run.early_end
+            status = status.model_copy(update=position(run.progress))
+            files.write_record(run.store.state.status, status, durable=False)
+            watch(status)
+
+        report(Status(state="running"))
+        try:
+            for _ in simulation.rounds():
+                if time.monotonic() > due:
+                    report(Status(state="running"))
+                    due = time.monotonic() + TICK
+        except Exception as error:
+            with suppress(OSError):  # the failure may be of this very disk
+                report(Status(state="failed", error=describe(error)))
+            raise
+        report(Status(state="done"))
+    log.info("done: the model is %s", run.store.state.model)
+
+
+@contextmanager
+def open_simulation(job: Job, folder: Path, path: Path, means: Means) -> Iterator[Simulation]:
+    state, data = CoordinatorState(path), job.workers.data_paths(folder)
+    state.create()
+    with state.locked():
+        if state.authority.exists():
+            raise FedstrideError(
+                f"{path} holds a run with real workers, who have its anchors. Use another --state "
+                "folder for a simulation."
+            )
+        files.write_file(state.simulated, b"")
+        threads = means.threads or processes.threads_each(job.workers)
+        cast = Cast(job.task, job.algorithm.name, folder, means.device, threads)
+        with _hire(cast, path, job.workers.per_round or job.workers.count, means) as crew:
+            run = Run(job, folder, RunStore(state), use_device(means.device, threads))
+            yield Simulation(run, crew, data)
+
+
+@contextmanager
+def _hire(cast: Cast, state: Path, at_once: int, means: Means) -> Iterator[Crew]:
+    most = min(at_once, means.processes or at_once)
+    size = most if means.processes else min(most, max(1, processes.cores() // cast.threads))
+    if means.ray:
+        from fedstride.simulator.ray_crew import RayCrew
+
+        with RayCrew(cast, state, means.ray, most) as crew:
+            yield crew
+    elif size == 1:
+        yield Solo(cast)
+    else:
+        with processes.ending_children():
+            yield LocalCrew(cast, size)

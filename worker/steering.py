@@ -1,0 +1,94 @@
+"""Applies the job's algorithm around the steps of a local loop, whoever runs that loop."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedstride.common.algorithm import Algorithm, LocalRound, widened
+from fedstride.common.blobs import Bytes, map_file
+from fedstride.common.weights import Weights, as_bytes, unpack
+from fedstride.proto import federation_pb2 as pb
+
+
+class Inputs(NamedTuple):
+    """The files that an assignment names, as far as this worker has them."""
+
+    start: Path
+    anchor: Path | None = None
+    residual: Path | None = None
+    memory: Path | None = None
+    shared: Path | None = None
+
+
+class Steering:
+    """Call `begin`, the two hooks around each step of the optimiser, and then `finish`."""
+
+    def __init__(self, weights: Weights, new_algorithm: Callable[[], Algorithm], lr: float) -> None:
+        self._weights, self._new_algorithm, self._lr = weights, new_algorithm, lr
+        # By address, so that a parameter that is a transposed view of another moves once.
+        self._names = {
+            (weights[spec.name].data_ptr(), spec.size): spec.name
+            for spec in weights.manifest.tensors
+            if spec.role == "trainable" and spec.size
+        }.values()
+        self._masked: set[str] = self._not_finite()
+        self._has_begun = False
+
+    @torch.no_grad()
+    def begin(self, assignment: pb.Assignment, inputs: Inputs, steps: int) -> None:
+        self._algorithm = self._new_algorithm()
+        if not self._algorithm.anchored:
+            inputs = inputs._replace(anchor=None)
+        number, parameters = assignment.ticket.round, [self._weights[name] for name in self._names]
+        if not self._has_begun:  # no later global gains an infinity
+            self._masked, self._has_begun = self._masked | self._not_finite(), True
+        self._local = LocalRound(
+            number=number,
+            steps=steps,
+            lr=self._lr,
+            gap=number - assignment.anchor.round if assignment.anchor.round else 0,
+            numbers=dict(assignment.numbers),
+            parameters=parameters,
+            masked=[name in self._masked for name in self._names],
+            read=partial(self._read, inputs),
+        )
+        self._corrects = type(self._algorithm).before_step is not Algorithm.before_step
+        self._algorithm.begin(self._local)
+
+    def before_step(self) -> None:
+        if self._corrects:
+            with torch.set_grad_enabled(False):
+                self._algorithm.before_step(self._local)
+
+    def after_step(self) -> None:
+        with torch.set_grad_enabled(False):  # no_grad, at half its cost
+            self._algorithm.after_step(self._local)
+
+    @torch.no_grad()
+    def finish(self) -> list[Bytes]:
+        """The bytes of the worker's next memory; none if the algorithm keeps none."""
+        tensors = self._algorithm.finish(self._local)
+        del self._algorithm, self._local  # they hold copies of the model
+        if tensors is None:
+            return []
+        given = dict(zip(self._names, tensors, strict=True))
+        pieces: list[Bytes] = []
+        for spec in self._weights.manifest.moving.wide.tensors:
+            like = widened(self._weights[spec.name])
+            tensor = given.get(spec.name, like).to("cpu", like.dtype).reshape(spec.shape)
+            pieces.append(as_bytes(tensor))
+        return pieces
+
+    def _not_finite(self) -> set[str]:
+        return {name for name in self._names if not self._weights[name].detach().isfinite().all()}
+
+    def _read(self, inputs: Inputs, which: str) -> list[Tensor] | None:
+        if not (path := getattr(inputs, which)):
+            return None
+        moving = self._weights.manifest.moving
+        tensors = unpack(moving if which in ("start", "anchor") else moving.wide, map_file(path))
+        return [tensors[name].to(self._weights[name].device) for name in self._names]

@@ -3,12 +3,15 @@
 import argparse
 import subprocess
 import venv
+from collections.abc import Iterable
 from pathlib import Path
+
+from benchmarks.processes import require_loopback_only
 
 DEFAULT_FOLDER = Path("build/bench")
 TORCH = "torch==2.13.0"
 REQUIREMENTS = {
-    "flower": ["flwr==1.42.0", TORCH],
+    "flower": ["flwr[simulation]==1.42.0", TORCH],
     "nvflare": ["nvflare==2.9.0", TORCH],
 }
 
@@ -20,6 +23,14 @@ def python(peer: str, folder: Path) -> Path:
 def is_installed(peer: str, folder: Path) -> bool:
     stamp = _stamp(peer, folder)
     return stamp.exists() and stamp.read_text().split() == REQUIREMENTS[peer]
+
+
+def require_peers(contenders: Iterable[str], folder: Path) -> None:
+    """Exit unless these can run, and safely. A peer's contenders are named PEER or PEER-WAY."""
+    for peer in REQUIREMENTS.keys() & {name.partition("-")[0] for name in contenders}:
+        if not is_installed(peer, folder):
+            raise SystemExit(f"{peer} is not installed: run `python -m benchmarks.environments`")
+        require_loopback_only()
 
 
 def install(peer: str, folder: Path) -> None:

@@ -22,6 +22,7 @@ SETTINGS = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "PYTHONDONTWRITEBYTECODE": "",  # or a contender might compile its imports at every start
     "PYTHONPATH": str(Path(__file__).resolve().parent.parent),
 }
 
@@ -148,9 +149,9 @@ def wait_for_port(port: int) -> None:
 
 def require_loopback_only() -> None:
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        raise RuntimeError(
-            "NVFlare listens on every interface, so the peers run only where loopback is the "
-            "only one. Put this before the command:\n"
+        raise SystemExit(
+            "NVFlare and Ray listen on every interface, so the peers run only where loopback is "
+            "the only one. Put this before the command:\n"
             """  unshare -n sh -c 'ip link set lo up && exec "$@"' -"""
         )
 

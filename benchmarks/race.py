@@ -64,6 +64,7 @@ def race(start: Callable[[Run, int, list[int], int], None], links: int, seed: in
 
 
 def main() -> None:
+    environments.require_peers(["flower"], DEFAULT_FOLDER)
     for name in ("fedavg", "stride"):
         tuned_rate(name)  # now, and not on anyone's clock
     for link in sys.argv[1:] or LINKS:

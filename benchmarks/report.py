@@ -7,7 +7,6 @@ from statistics import median
 from benchmarks.measurement import Measurement
 from benchmarks.work import Work
 
-BASELINE = "fedstride"
 MEASURES: dict[str, Callable[[Measurement], list[float]]] = {
     "Seconds a round": lambda run: run.round_seconds,
     "Seconds to the end of round 1": lambda run: [run.first_round_seconds],
@@ -24,19 +23,20 @@ class Result:
     skipped: str | None = None  # the reason
 
 
-def markdown(results: Sequence[Result]) -> str:
+def markdown(results: Sequence[Result], baseline: str) -> str:
     legend = "Each cell is the median (min to max) over all repeats."
-    if any(result.contender == BASELINE for result in results):
-        legend += f" A ratio is that median over {BASELINE}'s."
+    if any(result.contender == baseline for result in results):
+        legend += f" A ratio is that median over {baseline}'s."
     notes = [
         f"{result.contender} skipped {result.work.name}: {result.skipped}."
         for result in results
         if result.skipped
     ]
-    return "\n\n".join([*(_table(title, results) for title in MEASURES), legend, *notes])
+    tables = [_table(title, results, baseline) for title in MEASURES]
+    return "\n\n".join([*tables, legend, *notes])
 
 
-def _table(title: str, results: Sequence[Result]) -> str:
+def _table(title: str, results: Sequence[Result], baseline: str) -> str:
     samples = {
         (result.contender, result.work.name): [
             value for run in result.repeats for value in MEASURES[title](run) if value
@@ -46,8 +46,8 @@ def _table(title: str, results: Sequence[Result]) -> str:
     cases = list(dict.fromkeys(case for _, case in samples))
     rows = []
     for contender in dict.fromkeys(contender for contender, _ in samples):
-        baseline = {} if contender == BASELINE else samples
-        cells = [_cell(samples[contender, case], baseline.get((BASELINE, case))) for case in cases]
+        others = {} if contender == baseline else samples
+        cells = [_cell(samples[contender, case], others.get((baseline, case))) for case in cases]
         rows.append([contender, *cells])
     return table([title, *cases], rows)
 

@@ -40,7 +40,7 @@ class Work:
         megabytes, workers, rounds = argument.split(",")
         return cls(float(megabytes), int(workers), int(rounds))
 
-    def check(self, tensors: Iterable[Any]) -> None:
+    def check(self, tensors: Iterable[Any], tolerance: float = TOLERANCE) -> None:
         """Raise unless these NumPy arrays or torch tensors are the right final model."""
         count = 0
         for count, tensor in enumerate(tensors, start=1):
@@ -48,7 +48,7 @@ class Work:
             if shape != (self.values_per_tensor,) or not dtype.endswith("float32"):
                 raise ValueError(f"final tensor {count} is {dtype} of shape {shape}")
             for value in float(tensor.min()), float(tensor.max()):
-                if not abs(value - self.rounds) <= TOLERANCE:  # written so that NaN fails
+                if not abs(value - self.rounds) <= tolerance:  # written so that NaN fails
                     raise ValueError(f"final tensor {count} holds {value}, not {self.rounds}")
         if count != TENSORS:
             raise ValueError(f"the final model has {count} tensors, not {TENSORS}")

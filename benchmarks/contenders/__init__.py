@@ -1,1 +1,1 @@
-"""One file a contender, each with `measure(work, folder) -> Measurement`."""
+"""One file a contender, with functions that start it on some work and measure it."""

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -18,20 +19,29 @@ TASK = "benchmarks.programs.task:AddOne"
 BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def measure(work: Work, folder: Path, *, shape: str = "", together: bool = False) -> Measurement:
+def measure(
+    work: Work,
+    folder: Path,
+    *,
+    shape: str = "",
+    together: bool = False,
+    settings: Sequence[str] = (),
+    relative_error: float = 1e-5,
+) -> Measurement:
     """By `coordinator`, `invite` and `worker`; or `together`, by `run`, with memory unmeasured."""
+    more = [f"--set={setting}" for setting in settings]
     with Run(folder) as run:
         write_job(run, work, shape)
         if together:
-            coordinator = run.start("run", FEDSTRIDE, "run", "job.toml", "--state", "state")
+            coordinator = run.start("run", FEDSTRIDE, "run", "job.toml", "--state", "state", *more)
             workers = [coordinator]
         else:
-            coordinator = start_coordinator(run, free_port())
+            coordinator = start_coordinator(run, free_port(), *more)
             workers = [start_worker(run, index, TASK) for index in range(work.workers)]
         run.wait_until(coordinator.has_finished)
         if any(len(line["workers"]) != work.workers for line in lines(run)):
             raise ValueError("a round went on without one of the workers")
-        check(run, work, shape)
+        check(run, work, shape, 1e-2 if shape == "bf16" else relative_error)
         measured = Measurement.of_run(work, run.started, round_ends(run), coordinator, workers)
         return replace(measured, coordinator_peak_mb=0, worker_peak_mb=0) if together else measured
 
@@ -68,7 +78,7 @@ def round_ends(run: Run) -> list[float]:
     return [last - elapsed[-1] + seconds for seconds in elapsed]
 
 
-def check(run: Run, work: Work, shape: str) -> None:
+def check(run: Run, work: Work, shape: str, relative_error: float) -> None:
     before, expected = 0.0, 1.0
     for _ in range(work.rounds - 1):  # with one step a round, beta is the momentum
         before, expected = expected, expected + 1 + 0.8 * (expected + 1 - before)
@@ -78,5 +88,5 @@ def check(run: Run, work: Work, shape: str) -> None:
             raise ValueError(f"the final model has {len(names)} tensors")
         for name in names:
             for value in map(float, model.get_tensor(name).aminmax()):
-                if not abs(value / expected - 1) <= (1e-2 if shape == "bf16" else 1e-5):
+                if not abs(value / expected - 1) <= relative_error:
                     raise ValueError(f"final tensor {name} holds {value}, not {expected}")

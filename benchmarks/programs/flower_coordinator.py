@@ -10,11 +10,11 @@ from flwr.common import Parameters, bytes_to_ndarray, ndarrays_to_parameters
 from flwr.server import ServerConfig, start_server
 from flwr.server.strategy import FedAvg
 
-from benchmarks.work import TENSORS, Work
+from benchmarks.work import TENSORS, TOLERANCE, Work
 
 
 class TimedFedAvg(FedAvg):
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Work, tolerance: float = TOLERANCE) -> None:
         zeros = [np.zeros(work.values_per_tensor, np.float32) for _ in range(TENSORS)]
         super().__init__(
             initial_parameters=ndarrays_to_parameters(zeros),
@@ -23,7 +23,7 @@ class TimedFedAvg(FedAvg):
             fraction_evaluate=0.0,
             accept_failures=False,
         )
-        self.work = work
+        self.work, self.tolerance = work, tolerance
         self.round_ends: list[float] = []
 
     def evaluate(self, server_round: int, parameters: Parameters) -> None:
@@ -31,7 +31,7 @@ class TimedFedAvg(FedAvg):
         if server_round > 0:
             self.round_ends.append(time.time())
         if server_round == self.work.rounds:
-            self.work.check(map(bytes_to_ndarray, parameters.tensors))
+            self.work.check(map(bytes_to_ndarray, parameters.tensors), self.tolerance)
 
 
 def main(work: Work, port: int) -> None:

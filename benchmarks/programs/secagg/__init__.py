@@ -1,0 +1,1 @@
+"""The work under Flower's SecAgg+. Each program reads it from the file `work`."""

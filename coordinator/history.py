@@ -11,6 +11,9 @@ from fedstride.common.errors import FedstrideError
 
 Kind = TypeVar("Kind", bound=BaseModel)
 
+Key = tuple[str, str]
+"""Where a score comes from, and its name: ("test", "accuracy")."""
+
 
 class SiteLine(BaseModel):
     """A site may have only trained in a round, or only scored the global that it produced."""
@@ -53,6 +56,21 @@ class Line(BaseModel):
         scores["epsilon"] = self.epsilon
         shown = [f"{name} {value:.4g}" for name, value in scores.items() if value is not None]
         return ", ".join([*shown[:7], f"{len(self.workers)} updates", f"{self.seconds:.2f} s"])
+
+    def scores(self) -> dict[Key, float]:
+        """Those that are finite."""
+        found = {("holdout", name): value for name, value in self.holdout.items()}
+        found |= {("test", name): value for name, value in self.test.items()}
+        found |= {("train", "loss"): self.train_loss, ("privacy", "epsilon"): self.epsilon}
+        return {key: x for key, x in found.items() if x is not None and math.isfinite(x)}
+
+    def outcomes(self) -> dict[str, list[str]]:
+        return {"counted": self.workers, "rejected": [*self.rejected], "missing": self.missing}
+
+    def figures(self) -> dict[str, object]:
+        """For logs, with counts in place of lists that may hold thousands of names."""
+        counts = {outcome: len(names) for outcome, names in self.outcomes().items()}
+        return self.model_dump(exclude={"workers", *counts}, exclude_defaults=True) | counts
 
     def merit(self) -> tuple[float, ...] | None:
         """Higher is better: accuracy then loss, on the holdout data or else at the sites."""

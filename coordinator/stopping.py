@@ -7,7 +7,7 @@ from fedstride.common.errors import Halted
 from fedstride.common.job import Stop
 from fedstride.coordinator.history import Line
 
-_LOWER_IS_BETTER = re.compile(r"loss|err|perplexity|(^|[^a-z])(r?mse|mae|mape|nll|[wc]er)\b")
+LOWER_IS_BETTER = re.compile(r"loss|err|perplexity|(^|[^a-z])(r?mse|mae|mape|nll|[wc]er)\b")
 
 
 class Stopping:
@@ -18,7 +18,7 @@ class Stopping:
         self._sites_evaluate = sites_evaluate
         self.is_set = rule.target is not None or rule.patience is not None
         self._rule, self._best, self._best_round = rule, -math.inf, 0
-        is_lower = _LOWER_IS_BETTER.search(rule.metric.lower())
+        is_lower = LOWER_IS_BETTER.search(rule.metric.lower())
         self._sign = -1 if rule.better == "lower" or (is_lower and not rule.better) else 1
 
     def check_metric(self) -> None:

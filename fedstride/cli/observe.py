@@ -1,10 +1,12 @@
 """Commands that look at a run and change nothing."""
 
+import gc
 from pathlib import Path
 
 import click
 
 from fedstride.cli import options
+from fedstride.common.logs import log
 
 
 @click.command()
@@ -26,4 +28,17 @@ def status(state: Path, as_json: bool, watch: bool) -> None:
         print_status(read_status(CoordinatorState(state)))
 
 
-COMMANDS = [status]
+@click.command()
+@click.argument("folders", metavar="DIR...", type=options.PATH, nargs=-1, required=True)
+@options.option("--out", type=options.FILE, metavar="FILE", required=True, help="Where to write.")
+@options.option("--metric", metavar="NAME", help="Lead with it.  [default: accuracy, or else loss]")
+def report(folders: tuple[Path, ...], out: Path, metric: str | None) -> None:
+    """Write one HTML page about the runs in these state folders."""
+    from fedstride.report.page import write_report
+
+    gc.disable()  # reading makes millions of objects and no cycles; this saves up to a third
+    write_report(folders, out, metric)
+    log.info("the report is %s", out)
+
+
+COMMANDS = [status, report]

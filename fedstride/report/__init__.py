@@ -1,0 +1,1 @@
+"""`fedstride report`: one self-contained HTML page for one run or several."""

@@ -1,0 +1,93 @@
+"""Reads a state folder, which may be in use, in one pass over its rounds."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedstride.common import files
+from fedstride.coordinator.history import Key, Line, SiteLines, read_lines
+from fedstride.coordinator.layout import CoordinatorState
+from fedstride.coordinator.progress import Progress
+from fedstride.coordinator.status import read_status
+from fedstride.report.attendance import Attendance
+
+
+class Cost(NamedTuple):
+    """What a run had spent by the end of a round."""
+
+    round: int = 0
+    seconds: float = 0
+    bytes: int = 0
+
+
+class Score(NamedTuple):
+    value: float | None
+    round: int
+    examples: int | None
+
+
+class Run:
+    def __init__(self, name: str, state: CoordinatorState) -> None:
+        self.name, self.status = name, read_status(state)
+        self.job: dict[str, Any] = {}
+        self.costs: dict[int, Cost] = {}
+        self.total = Cost()
+        self.curves: defaultdict[Key, dict[int, float]] = defaultdict(dict)
+        """Each metric's finite values, by round."""
+        self.site_scores: defaultdict[Key, dict[str, Score]] = defaultdict(dict)
+        """Each metric's latest value, by site."""
+        finished = 0
+        if state.progress.exists():
+            progress = files.read_record(state.progress, Progress)
+            self.job, finished = progress.job, progress.head.round
+        self.attendance = Attendance(finished, [worker.name for worker in self.status.workers])
+        # Later lines were written while we read, or a rollback has yet to remove them.
+        for line in read_lines(state.metrics, Line):
+            if line.round <= finished:
+                self._add_round(line)
+        site_lines = read_lines(state.site_metrics, SiteLines)
+        self._add_sites(each for each in site_lines if each.round <= finished)
+
+    def values(self, key: Key) -> list[float]:
+        at_sites = [score.value for score in self.site_scores.get(key, {}).values()]
+        return [*self.curves.get(key, {}).values(), *filter(None, at_sites)]
+
+    def _add_round(self, line: Line) -> None:
+        traffic = self.total.bytes + line.bytes_up + line.bytes_down
+        self.total = Cost(line.round, self.total.seconds + line.seconds, traffic)
+        self.costs[line.round] = self.total
+        for key, value in line.scores().items():
+            self.curves[key][line.round] = value
+        self.attendance.add_round(line)
+
+    def _add_sites(self, rounds: Iterable[SiteLines]) -> None:
+        # This loop sees every answer of the run, so it only notes which is each site's last.
+        trained, tested = {}, {}
+        for lines in rounds:
+            seconds, number = {}, lines.round
+            for name, site in lines.sites.items():
+                if site.seconds is not None:
+                    seconds[name] = site.seconds
+                if site.train_loss is not None:
+                    trained[name] = site.train_loss, number, site.examples
+                if site.test:
+                    tested[name] = site.test, number, site.test_examples
+            self.attendance.add_times(number, seconds)
+        for name, score in trained.items():
+            self.site_scores["train", "loss"][name] = Score(*score)
+        for name, (test, number, examples) in tested.items():
+            for metric, value in test.items():
+                self.site_scores["test", metric][name] = Score(value, number, examples)
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Each is named by as much of the end of its path as tells them all apart."""
+    given = {folder.resolve(): folder for folder in folders}
+    depth = 1
+    while len({path.parts[-depth:] for path in given}) < len(given):
+        depth += 1
+    return [
+        Run(str(Path(*path.parts[-depth:])), CoordinatorState(folder))
+        for path, folder in given.items()
+    ]

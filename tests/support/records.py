@@ -1,0 +1,45 @@
+"""State folders of made-up runs, with the figures that a test chooses."""
+
+import json
+
+from fedstride.common import files
+from fedstride.common.blobs import Blob
+from fedstride.coordinator.layout import CoordinatorState
+from fedstride.coordinator.progress import Checkpoint, Progress
+from fedstride.coordinator.status import Status
+
+USUAL = {
+    "seconds": 2.0,
+    "workers": ["a"],
+    "rejected": {},
+    "missing": [],
+    "bytes_up": 1000,
+    "bytes_down": 3000,
+    "train_loss": None,
+}
+
+
+def line(number, **figures):
+    return json.dumps({"round": number} | USUAL | figures) + "\n"
+
+
+def record(folder, rounds, error="", **job):
+    """Each round is what differs from USUAL, with its entries of sites.jsonl under "sites"."""
+    state = CoordinatorState(folder)
+    state.create()
+    job = {"task": "task.py:Task", "rounds": len(rounds), "workers": {"count": 1}} | job
+    blob = Blob(size=0, digest="0" * 32)
+    head = Checkpoint(round=len(rounds), blob=blob)
+    files.write_record(state.progress, Progress(run="", job=job, frozen=blob, checkpoints=[head]))
+    files.write_record(state.status, Status(state="failed" if error else "done", error=error))
+    state.manifest.touch()
+    numbered = list(enumerate(rounds, 1))
+    state.metrics.write_text("".join(line(at, **without_sites(each)) for at, each in numbered))
+    sites = [{"round": at, "sites": each["sites"]} for at, each in numbered if "sites" in each]
+    if sites:
+        state.site_metrics.write_text("".join(json.dumps(each) + "\n" for each in sites))
+    return state
+
+
+def without_sites(figures):
+    return {key: value for key, value in figures.items() if key != "sites"}

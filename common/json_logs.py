@@ -18,10 +18,10 @@ class JsonLines(logging.Handler):
 
     def __init__(self, descriptor: int, speaker: str) -> None:
         super().__init__()
-        self._descriptor, self._site = descriptor, {"site": speaker} if speaker else {}
+        self._descriptor, self._who = descriptor, {"process": speaker} if speaker else {}
 
     def emit(self, record: logging.LogRecord) -> None:
-        fields = self._site | getattr(record, "fields", {})
+        fields = self._who | getattr(record, "fields", {})
         _write(self._descriptor, record.levelname.lower(), record.getMessage(), **fields)
 
 

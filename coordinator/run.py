@@ -117,7 +117,8 @@ class Run:
         )
         self.store.commit(self.progress, held)
         for line in lines:
-            log.info("round %d/%d: %s", line.round, self.job.rounds, line.summary())
+            extra = {"fields": line.figures()}
+            log.info("round %d/%d: %s", line.round, self.job.rounds, line.summary(), extra=extra)
             self.latest = line
 
     def _update_members(self, members: dict[str, int]) -> None:

@@ -54,7 +54,8 @@ def _headline(status: Status) -> str:
 
 def _details(status: Status) -> list[str]:
     latest = [f"round {status.latest.round}: {status.latest.summary()}"] if status.latest else []
-    return [*latest, status.waiting_for]
+    early_end = [f"stopped early: {status.early_end}"] if status.early_end else []
+    return [*latest, *early_end, status.waiting_for]
 
 
 def _panel(status: Status) -> RenderableType:
@@ -69,7 +70,7 @@ def _panel(status: Status) -> RenderableType:
         Text(),
         bar,
         *(Text(plain(line), no_wrap=True, overflow="ellipsis") for line in _details(status)),
-        _table(status.workers[:_LIVE_WORKERS]),
+        *([_table(status.workers[:_LIVE_WORKERS])] if status.workers else []),
         Text(f"and {hidden} more" * (hidden > 0), "dim"),
     )
 

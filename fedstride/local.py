@@ -15,13 +15,20 @@ from fedstride.common.job import Job
 from fedstride.coordinator import federation, server
 from fedstride.coordinator.layout import CoordinatorState
 from fedstride.coordinator.status import Status
-from fedstride.display import live_progress
+from fedstride.monitor.watching import NO_MONITORS, Monitors, watching
 from fedstride.worker import client
 from fedstride.worker.layout import WorkerState
 
 
 def run_locally(
-    job: Job, folder: Path, path: Path, device: str, threads: int | None, *, quiet: bool = False
+    job: Job,
+    folder: Path,
+    path: Path,
+    device: str,
+    threads: int | None,
+    *,
+    quiet: bool = False,
+    monitors: Monitors = NO_MONITORS,
 ) -> None:
     count, state = job.workers.count, CoordinatorState(path)
     data = job.workers.data_paths(folder)
@@ -36,7 +43,7 @@ def run_locally(
     with processes.ending_children():
         level = logging.WARNING if quiet else logging.INFO
         coordinator = processes.start(
-            "", level, partial(_coordinate, job, folder, state, host, notify)
+            "", level, partial(_coordinate, job, folder, state, host, monitors, notify)
         )
         workers = []
         if serving in wait([serving, coordinator.sentinel]):
@@ -65,9 +72,14 @@ def run_locally(
 
 
 def _coordinate(
-    job: Job, folder: Path, state: CoordinatorState, host: server.Host, notify: Connection
+    job: Job,
+    folder: Path,
+    state: CoordinatorState,
+    host: server.Host,
+    monitors: Monitors,
+    notify: Connection,
 ) -> None:
-    with live_progress() as show:
+    with watching(state, monitors) as show:
 
         def watch(status: Status) -> None:
             if not notify.closed:

@@ -50,7 +50,7 @@ def test_a_childs_error_is_one_object_with_its_traceback(fed):
     run = run_task(fed, "Broken")
     assert run.wait() == 1
     (error,) = [entry for entry in entries(fed, run) if entry["level"] == "error"]
-    assert (error["site"], error["message"]) == ("site-0", "The task raised ValueError.")
+    assert (error["process"], error["message"]) == ("site-0", "The task raised ValueError.")
     assert error["traceback"].endswith("ValueError: no\nrows\n")
 
 

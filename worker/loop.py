@@ -111,4 +111,6 @@ def _report(update: pb.Update, verdict: pb.Verdict, seconds: float) -> None:
         log.warning("round %d: the update was rejected: %s", number, verdict.reason)
     elif verdict.outcome == pb.Verdict.ACCEPTED and update.examples:
         loss, examples = update.train_loss, update.examples
-        log.info("round %d: loss %.4g on %d examples, %.2f s", number, loss, examples, seconds)
+        fields = {"round": number, "train_loss": loss, "examples": examples, "seconds": seconds}
+        text = "round %(round)d: loss %(train_loss).4g on %(examples)d examples, %(seconds).2f s"
+        log.info(text, fields, extra={"fields": fields})

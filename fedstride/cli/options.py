@@ -40,4 +40,8 @@ settings = option(
 )
 device = option("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps.")
 threads = option("--threads", type=click.IntRange(1), help="Cap each process's compute threads.")
+tensorboard = option(
+    "--tensorboard", is_flag=True, help="Write TensorBoard events into the state folder."
+)
+prometheus = address("--prometheus", help="Serve Prometheus metrics here, over plain HTTP.")
 json_logs = partial(option, "--json-logs", is_flag=True, help="Log one JSON object a line.")

@@ -21,14 +21,24 @@ if TYPE_CHECKING:
 @options.settings
 @options.device
 @options.threads
+@options.tensorboard
+@options.prometheus
 def run(
-    job_file: Path, state: Path, settings: tuple[str, ...], device: str, threads: int | None
+    job_file: Path,
+    state: Path,
+    settings: tuple[str, ...],
+    device: str,
+    threads: int | None,
+    tensorboard: bool,
+    prometheus: Address | None,
 ) -> None:
     """Run a job's coordinator and workers on this host."""
     from fedstride.common.job_file import read_job
     from fedstride.local import run_locally
+    from fedstride.monitor.watching import Monitors
 
-    run_locally(read_job(job_file, settings), job_file.parent, state, device, threads)
+    job, monitors = read_job(job_file, settings), Monitors(tensorboard, prometheus)
+    run_locally(job, job_file.parent, state, device, threads, monitors=monitors)
 
 
 @click.command()
@@ -43,6 +53,8 @@ def run(
     help="How many sites train at once.  [default: enough for every core]",
 )
 @options.option("--ray", metavar="ADDRESS", help="Train on this Ray cluster, as in auto.")
+@options.tensorboard
+@options.prometheus
 def simulate(
     job_file: Path,
     state: Path,
@@ -51,14 +63,18 @@ def simulate(
     threads: int | None,
     processes: int | None,
     ray: str | None,
+    tensorboard: bool,
+    prometheus: Address | None,
 ) -> None:
     """Run a job with no network, for many sites. The result is that of `run`."""
     from fedstride.common.job_file import read_job
-    from fedstride.display import live_progress
+    from fedstride.coordinator.layout import CoordinatorState
+    from fedstride.monitor.watching import Monitors, watching
     from fedstride.simulator.launch import Means, simulate_job
 
     job, means = read_job(job_file, settings), Means(device, threads, processes, ray)
-    simulate_job(job, job_file.parent, state, means, live_progress())
+    watched = watching(CoordinatorState(state), Monitors(tensorboard, prometheus))
+    simulate_job(job, job_file.parent, state, means, watched)
 
 
 @click.command()
@@ -85,6 +101,8 @@ def simulate(
 @options.settings
 @options.device
 @options.threads
+@options.tensorboard
+@options.prometheus
 def coordinator(
     job_file: Path,
     state: Path,
@@ -97,6 +115,8 @@ def coordinator(
     settings: tuple[str, ...],
     device: str,
     threads: int | None,
+    tensorboard: bool,
+    prometheus: Address | None,
 ) -> None:
     """Serve a job, or resume it."""
     from fedstride.common.job_file import read_job
@@ -104,7 +124,7 @@ def coordinator(
     from fedstride.coordinator.federation import adopt_sites
     from fedstride.coordinator.layout import CoordinatorState
     from fedstride.coordinator.server import Host, serve
-    from fedstride.display import live_progress
+    from fedstride.monitor.watching import Monitors, watching
 
     job, authority = read_job(job_file, settings), None
     if authority_cert and authority_key:
@@ -114,7 +134,7 @@ def coordinator(
     if sites_from:
         adopt_sites(CoordinatorState(state), CoordinatorState(sites_from))
     host = Host(listen, advertise, health, authority, device, threads)
-    with live_progress() as watch:
+    with watching(CoordinatorState(state), Monitors(tensorboard, prometheus)) as watch:
         serve(job, job_file.parent, CoordinatorState(state), host, watch)
 
 

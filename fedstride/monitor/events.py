@@ -1,0 +1,62 @@
+"""Each round's figures as TensorBoard events, in the state folder."""
+
+import time
+from pathlib import Path
+
+from fedstride.common import files
+from fedstride.common.errors import requiring_extra
+from fedstride.common.logs import plain
+from fedstride.coordinator.history import Line
+from fedstride.coordinator.layout import CoordinatorState
+
+with requiring_extra("tensorboard"):
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+_NAME = "events.out.tfevents.{}.fedstride"
+
+
+class Events:
+    def __init__(self, state: CoordinatorState) -> None:
+        self._state = state
+        self._path: Path | None = None
+        self._clock = 0.0
+
+    def begin(self) -> None:
+        """The first call replaces the file of an earlier start, which may hold abandoned rounds."""
+        if self._path:
+            return
+        folder = files.make_folder(self._state.path / "tensorboard")
+        for earlier in folder.glob(_NAME.format("*")):
+            if earlier.stat().st_size:
+                earlier.write_bytes(b"")  # a TensorBoard gets stuck if the file that it is on goes
+            else:
+                earlier.unlink()
+        self._path = folder / _NAME.format(time.time_ns())  # a TensorBoard moves on to later names
+        # Rounds record only how long they took. The manifest is written once, as the run begins.
+        self._clock = self._state.manifest.stat().st_mtime
+        self._write(Event(file_version="brain.Event:2"))
+        # So that a TensorBoard which is already running forgets what it has read.
+        self._write(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
+
+    def add(self, line: Line) -> None:
+        figures = {
+            f"{source}/{plain(name)}": value for (source, name), value in line.scores().items()
+        }
+        figures |= {
+            "round/seconds": line.seconds,
+            "round/bytes_up": line.bytes_up,
+            "round/bytes_down": line.bytes_down,
+        }
+        figures |= {f"updates/{each}": len(names) for each, names in line.outcomes().items()}
+        self._clock += line.seconds
+        event = Event(step=line.round)
+        for tag, value in figures.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        self._write(event)
+
+    def _write(self, event: Event) -> None:
+        assert self._path
+        event.wall_time = self._clock
+        with files.open_private(self._path, "ab") as file:
+            RecordWriter(file).write(event.SerializeToString())

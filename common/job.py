@@ -92,10 +92,32 @@ class Stop(Section):
 
 
 class Job(Recipe):
-    task: str = Field(pattern=r"^.+:\w+$", description='"file.py:Class" or "package.module:Class"')
+    task: str = Field(
+        pattern=r"^(.+:\w+)?$", description='"file.py:Class" or "package.module:Class"'
+    )
+    """Empty in a job that names `weights`."""
+    weights: str | None = Field(None, description="a safetensors file, in place of task")
     rounds: Count = Field(description=WHOLE)
     workers: Workers = Field(description="a table that holds at least count")
     stop: Stop = Field(Stop(), description="a table")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _weights_need_no_task(cls, table: object) -> object:
+        return {"task": ""} | table if isinstance(table, dict) and table.get("weights") else table
+
+    @model_validator(mode="after")
+    def _one_model(self) -> "Job":
+        if bool(self.task) == bool(self.weights):
+            raise ValueError("set one of task and weights")
+        return self
+
+    def require_task(self, command: str) -> None:
+        if not self.task:
+            raise FedstrideError(
+                f"This job names weights and no task, so `fedstride {command}` has nothing to "
+                "train with. Serve it with `fedstride coordinator`, and start each site's script."
+            )
 
     def recipe(self) -> dict[str, JsonValue]:
         recipe = self.model_dump(include=set(Recipe.model_fields))

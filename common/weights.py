@@ -18,7 +18,8 @@ class Weights:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self._state = model.state_dict(keep_vars=True)
-        self.manifest = Manifest(_describe(self._state))
+        self.own = self.manifest = Manifest(_describe(self._state))
+        """What the model is, and how it travels. They differ only for a script's model."""
         own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         self._has_derived_state = not all(id(tensor) in own for tensor in self._state.values())
         self._footprint = _footprint(self._state)
@@ -32,15 +33,15 @@ class Weights:
             self._state.update(state)
             self._footprint, self._memory = footprint, {}
             # A parameter that was frozen along the way can still travel.
-            trainable = {spec.names for spec in self.manifest.tensors if spec.role == "trainable"}
+            trainable = {spec.names for spec in self.own.tensors if spec.role == "trainable"}
             now = tuple(
                 spec._replace(role="trainable") if spec.names in trainable else spec
                 for spec in _describe(state)
             )
             self._defect = None
-            if now != self.manifest.tensors:
+            if now != self.own.tensors:
                 places = "after training", "in the global"
-                self._defect = Manifest(now).difference(self.manifest, *places)
+                self._defect = Manifest(now).difference(self.own, *places)
         return self._defect
 
     def __getitem__(self, name: str) -> Tensor:

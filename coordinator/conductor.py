@@ -55,7 +55,8 @@ class Conductor:
             await in_thread(run.begin, dict(self.roster.members))
         while not run.is_trained:
             await self._play(trains=True)
-        if run.progress.unscored:
+        # After an early end nothing is unscored, yet scripts still want the final model.
+        if run.progress.unscored or (run.job.weights and not run.progress.dismissed):
             await self._play(trains=False)
         await in_thread(run.finish)
 

@@ -18,7 +18,8 @@ class Journal:
         self, job: Job, state: CoordinatorState, progress: Progress, sites_evaluate: bool
     ) -> None:
         self._progress, self._sites_evaluate = progress, sites_evaluate
-        self.stopping = Stopping(job.stop, sites_evaluate)
+        self._expects_tests = sites_evaluate and bool(job.task)  # a script may give none
+        self.stopping = Stopping(job.stop, self._expects_tests)
         if self.stopping.is_set:  # from the lines, so that it follows a rollback or a changed job
             for line in read_lines(state.metrics, Line):
                 self.stopping.see(line)
@@ -34,7 +35,11 @@ class Journal:
         holdout: Mapping[str, float],
         epsilon: float | None,
     ) -> None:
-        losses = {name: each.train_loss for name, each in updates.items() if each.steps}
+        losses = {
+            name: each.train_loss
+            for name, each in updates.items()
+            if each.steps and (each.first_loss or each.train_loss)  # a script may give none
+        }
         mean = weighted_means(({"": loss}, updates[name].examples) for name, loss in losses.items())
         opened, self._last_close = self._last_close, time.monotonic()
         self._progress.unscored = Line(
@@ -51,7 +56,7 @@ class Journal:
         )
         self._progress.unscored_sites = {
             name: SiteLine(
-                examples=update.examples if name in losses else None,
+                examples=update.examples if update.steps else None,
                 seconds=round(round_.seconds.get(name, 0.0), 4),
                 train_loss=losses.get(name),
             )
@@ -70,7 +75,5 @@ class Journal:
             site = self._progress.unscored_sites.setdefault(name, SiteLine())
             site.test_examples, site.test = report.test_examples, dict(sorted(report.test.items()))
         # Where no chosen site had test data, a training loss must not compete with test losses.
-        self._progress.record(
-            is_comparable=bool(tested or line.holdout) or not self._sites_evaluate
-        )
+        self._progress.record(is_comparable=bool(tested or line.holdout) or not self._expects_tests)
         self.stopping.see(line)

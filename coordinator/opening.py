@@ -2,15 +2,27 @@
 
 import secrets
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from fedstride.common import files
+from fedstride.common.blobs import Blob
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job import Job
+from fedstride.common.loading import build, find_task
 from fedstride.common.logs import log
+from fedstride.common.task import Task
 from fedstride.common.weights import Weights
+from fedstride.common.weights_file import read_weights
 from fedstride.coordinator.progress import Checkpoint, Progress
 from fedstride.coordinator.store import RunStore
+
+
+def initial_model(job: Job, folder: Path) -> tuple[Task | None, Weights]:
+    if job.weights:
+        return None, read_weights(folder / Path(job.weights).expanduser())
+    task, model = build(find_task(job.task, folder), job)
+    return task, Weights(model)
 
 
 def open_run(store: RunStore, job: Job, weights: Weights) -> Progress:
@@ -27,7 +39,7 @@ def open_run(store: RunStore, job: Job, weights: Weights) -> Progress:
         store.state.progress.unlink()
     manifest = weights.manifest
     if not any(spec.role == "trainable" for spec in manifest.tensors):
-        raise FedstrideError(f"The model of {job.task} has no trainable parameter.")
+        raise FedstrideError(f"The model of {job.task or job.weights} has no trainable parameter.")
     files.write_file(store.state.manifest, manifest.encoded)
     return Progress(
         run=secrets.token_hex(8),
@@ -42,6 +54,10 @@ def _obstacle(progress: Progress, store: RunStore, job: Job, weights: Weights) -
         return f"rounds is {job.rounds}, but that run has finished {progress.head.round}"
     if job.seed != progress.job["seed"]:
         return f"seed is {job.seed} in this job, but {progress.job['seed']} in that run"
+    if job.weights and not progress.head.round:
+        packings = weights.manifest.moving, weights.manifest.frozen
+        if [Blob.of(weights.pack(p)) for p in packings] != [progress.head.blob, progress.frozen]:
+            return f"{job.weights} has changed"
     return weights.manifest.difference(store.read_manifest(), "in this job", "in that run")
 
 

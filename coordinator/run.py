@@ -8,16 +8,15 @@ import torch
 from fedstride.common.algorithm import Contributor, GlobalRound
 from fedstride.common.errors import Halted
 from fedstride.common.job import Job
-from fedstride.common.loading import build, find_task, import_algorithm
+from fedstride.common.loading import import_algorithm
 from fedstride.common.logs import log
 from fedstride.common.task import overrides
-from fedstride.common.weights import Weights
 from fedstride.coordinator.aggregate import Contribution, aggregate
 from fedstride.coordinator.divergence import Diverged, Watch
 from fedstride.coordinator.history import Line
 from fedstride.coordinator.holdout import Holdout
 from fedstride.coordinator.journal import Journal
-from fedstride.coordinator.opening import open_run
+from fedstride.coordinator.opening import initial_model, open_run
 from fedstride.coordinator.progress import Anchor, Carried, Checkpoint, Member, Step
 from fedstride.coordinator.publish import publish
 from fedstride.coordinator.round import Round
@@ -32,17 +31,18 @@ class Run:
         """`folder` is where the job's files are."""
         self.job, self.store = job, store
         self._is_simulated = store.state.simulated.exists()
-        task, model = build(find_task(job.task, folder), job)
+        task, weights = initial_model(job, folder)
         import_algorithm(job.algorithm.name, folder)
-        weights = Weights(model)
         self.manifest = weights.manifest
-        self.sites_evaluate = overrides(task, "test_data")
+        # Any script may score, and the last assignment also brings each one the final model.
+        self.sites_evaluate = task is None or overrides(task, "test_data")
         progress = self.progress = open_run(store, job, weights)
         self.latest: Line | None = None
         self.succession = Succession(job, store, progress, self.manifest.moving)
         self.spool = Spool(store, progress, self.manifest.moving, self.succession.codec)
         self._watch = Watch(progress.first_losses)
-        self._holdout = Holdout.of(task, weights, job, device, store.path(progress.frozen))
+        frozen = store.path(progress.frozen)
+        self._holdout = None if task is None else Holdout.of(task, weights, job, device, frozen)
         if progress.head.round == 0:
             self._watch.check_holdout(self._score(progress.head), is_untrained=True)
         self.commit()

@@ -30,6 +30,7 @@ def run_locally(
     quiet: bool = False,
     monitors: Monitors = NO_MONITORS,
 ) -> None:
+    job.require_task("run")
     count, state = job.workers.count, CoordinatorState(path)
     data = job.workers.data_paths(folder)
     if (path / "workers" / f"site-{count}").exists():

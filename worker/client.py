@@ -1,6 +1,7 @@
 """Puts a worker together, and runs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from fedstride.worker.identity import Identity
 from fedstride.worker.layout import WorkerState
 from fedstride.worker.link import Link
 from fedstride.worker.loop import Worker
+from fedstride.worker.task_engagement import TaskEngagement
 
 
 @dataclass(frozen=True)
@@ -47,17 +49,29 @@ def work(state: WorkerState, invitation: Callable[[], Credential | None], host: 
         import_algorithm(host.algorithm, host.folder)
 
     def engage(welcome: pb.Welcome) -> Engagement:
-        engagement, site = Engagement(welcome, task_class, device), welcome.site
+        engagement, site = TaskEngagement(welcome, task_class, device), welcome.site
         engagement.take_site(Site(site.name, host.data, site.index, site.count))
         return engagement
 
+    with open_worker(state, invitation, host.coordinator, engage) as worker:
+        shutdown.on_signal(partial(worker.link.close, "it was stopped"))
+        worker.serve(stay=host.stay)
+
+
+@contextmanager
+def open_worker(
+    state: WorkerState,
+    invitation: Callable[[], Credential | None],
+    coordinator: Address | None,
+    engage: Callable[[pb.Welcome], Engagement],
+) -> Iterator[Worker]:
+    """Enrolled and connecting. It changes nothing about the process, so a script can host it."""
     state.create()
     with state.locked():
-        identity = Identity(state, invitation, host.coordinator)
+        identity = Identity(state, invitation, coordinator)
         link = Link(identity)
-        shutdown.on_signal(partial(link.close, "it was stopped"))
         try:
-            Worker(state, identity, link, engage).serve(stay=host.stay)
+            yield Worker(state, identity, link, engage)
         except BaseException as error:
             link.close(_shareable(error))
             raise

@@ -1,56 +1,50 @@
-"""A task and its model, made ready for one run, and the updates that they give."""
+"""A model, made ready for one run, and the updates that they give."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Protocol
 
-import torch
 from pydantic import ValidationError
 
 from fedstride.common.blobs import Blob, Bytes, map_file
 from fedstride.common.compression import Codec
 from fedstride.common.errors import FedstrideError, users_code
 from fedstride.common.job import Recipe
-from fedstride.common.loading import build, imported_algorithm
-from fedstride.common.manifest import Manifest
-from fedstride.common.site import Site
-from fedstride.common.task import Task
+from fedstride.common.loading import imported_algorithm
 from fedstride.common.values import from_table
-from fedstride.common.weights import Weights, move
+from fedstride.common.weights import Weights
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.batch_norm import allow_lone_examples
 from fedstride.worker.orders import Withdrawn
 from fedstride.worker.outbox import Parcel
 from fedstride.worker.steering import Inputs, Steering
-from fedstride.worker.training import Trainer
+
+
+class Trains(Protocol):
+    def work(
+        self,
+        assignment: pb.Assignment,
+        inputs: Inputs,
+        steering: Steering,
+        check: Callable[[], None],
+    ) -> pb.Update: ...
 
 
 class Engagement:
-    """`trainer` holds a site's data. A worker takes one site, and a simulator many in turn."""
+    """A subclass supplies the `trainer`: a task's, or a user's own loop."""
 
-    trainer: Trainer
+    trainer: Trains
 
-    def __init__(self, welcome: pb.Welcome, task_class: type[Task], device: torch.device) -> None:
-        self.welcome, self._device = welcome, device
+    def __init__(self, welcome: pb.Welcome, weights: Weights) -> None:
+        self.welcome, self._weights = welcome, weights
         self.digest = Blob.of([welcome.SerializeToString()]).digest
         self.frozen = Blob.from_proto(welcome.frozen)
-        self._recipe, expected = _read_recipe(welcome), Manifest.from_proto(welcome.manifest)
-        self.task, model = build(task_class, self._recipe)
-        self._weights = Weights(move(model, device))
-        manifest = self._weights.manifest
-        if difference := manifest.difference(expected, "on this worker", "on the coordinator"):
-            raise FedstrideError(f"This worker's model is not the coordinator's: {difference}.")
-        self.packing = manifest.moving
+        self._recipe = read_recipe(welcome)
+        self.packing = weights.manifest.moving
         self.codec = Codec.named(self._recipe.transport.compression, self.packing)
         self.has_frozen = self._holds_frozen()
         self._has_trained = False
-        self._has_batch_norm = allow_lone_examples(model)
         algorithm = imported_algorithm(self._recipe.algorithm)
         self._steering = Steering(self._weights, algorithm, self._recipe.local.lr)
-
-    def take_site(self, site: Site) -> None:
-        self.trainer = Trainer(
-            self.task, self._weights, self._recipe, site, self._device, self._has_batch_norm
-        )
 
     def load_frozen(self, path: Path) -> None:
         self._weights.load(self._weights.manifest.frozen, map_file(path))
@@ -94,7 +88,7 @@ class Engagement:
         return Blob.of(self._weights.pack(self._weights.manifest.frozen)) == self.frozen
 
 
-def _read_recipe(welcome: pb.Welcome) -> Recipe:
+def read_recipe(welcome: pb.Welcome) -> Recipe:
     try:
         return Recipe.model_validate(from_table(welcome.recipe))
     except ValidationError as error:

@@ -31,7 +31,7 @@ class Worker:
         link: Link,
         engage: Callable[[pb.Welcome], Engagement],
     ) -> None:
-        self._state, self._link, self._engage = state, link, engage
+        self._state, self.link, self._engage = state, link, engage
         self._globals = GlobalStore(state.globals)
         self._outbox = Outbox(state.update)
         self._transfers = Transfers(identity, self._globals)
@@ -41,7 +41,7 @@ class Worker:
         """Until the job is done or, with `stay`, for one job after another."""
         # A coordinator that has told us so is gone for good, unless its job was extended.
         patience = DEFAULT_LEASE if self._state.done.exists() and not stay else None
-        while order := self._link.orders.take(patience):
+        while order := self.link.orders.take(patience):
             patience = None
             if not order.directive.HasField("end"):
                 self._state.done.unlink(missing_ok=True)
@@ -60,7 +60,7 @@ class Worker:
         self._engagement = None
         if not end.failure:
             files.write_file(self._state.done, b"")
-        self._link.acknowledge_end()
+        self.link.acknowledge_end()
         if end.failure and not stay:
             raise Halted(end.failure)
         log.info("%s", Halted(end.failure) if end.failure else "the job is done")
@@ -69,7 +69,7 @@ class Worker:
         if not self._engagement or self._engagement.welcome != order.welcome:
             self._engagement = None  # so that two models are never in memory at once
             self._engagement = self._engage(order.welcome)
-            self._link.announce_ready(order.welcome)
+            self.link.announce_ready(order.welcome)
         if not order.directive.HasField("assignment"):
             return
         assignment, began = order.directive.assignment, time.monotonic()

@@ -29,11 +29,14 @@ class Steering:
 
     def __init__(self, weights: Weights, new_algorithm: Callable[[], Algorithm], lr: float) -> None:
         self._weights, self._new_algorithm, self._lr = weights, new_algorithm, lr
+        trained = {
+            n for spec in weights.own.tensors if spec.role == "trainable" for n in spec.names
+        }
         # By address, so that a parameter that is a transposed view of another moves once.
         self._names = {
             (weights[spec.name].data_ptr(), spec.size): spec.name
             for spec in weights.manifest.tensors
-            if spec.role == "trainable" and spec.size
+            if spec.name in trained and spec.size
         }.values()
         self._masked: set[str] = self._not_finite()
         self._has_begun = False
@@ -56,11 +59,11 @@ class Steering:
             masked=[name in self._masked for name in self._names],
             read=partial(self._read, inputs),
         )
-        self._corrects = type(self._algorithm).before_step is not Algorithm.before_step
+        self.corrects = type(self._algorithm).before_step is not Algorithm.before_step
         self._algorithm.begin(self._local)
 
     def before_step(self) -> None:
-        if self._corrects:
+        if self.corrects:
             with torch.set_grad_enabled(False):
                 self._algorithm.before_step(self._local)
 

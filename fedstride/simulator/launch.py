@@ -65,6 +65,7 @@ def simulate_job(
 
 @contextmanager
 def open_simulation(job: Job, folder: Path, path: Path, means: Means) -> Iterator[Simulation]:
+    job.require_task("simulate")
     state, data = CoordinatorState(path), job.workers.data_paths(folder)
     state.create()
     with state.locked():

@@ -15,8 +15,8 @@ from fedstride.common.loading import find_task, import_algorithm
 from fedstride.common.site import Site
 from fedstride.coordinator.spool import Defect, Intake
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.engagement import Engagement
 from fedstride.worker.steering import Inputs
+from fedstride.worker.task_engagement import TaskEngagement
 from fedstride.worker.training import Trainer
 
 SITES_IN_MEMORY = 1000  # the data of the others is loaded again when they are chosen
@@ -59,7 +59,7 @@ class Player:
         device = use_device(cast.device, cast.threads, turn)
         task_class = find_task(cast.task, cast.folder)
         import_algorithm(cast.algorithm, cast.folder)
-        self._engagement = Engagement(pb.Welcome.FromString(welcome), task_class, device)
+        self._engagement = TaskEngagement(pb.Welcome.FromString(welcome), task_class, device)
         self._pristine = vars(self._engagement.task)
         self._sites: OrderedDict[int, tuple[dict[str, Any], Trainer]] = OrderedDict()
 

@@ -13,6 +13,8 @@ from fedstride.common.address import Address
 from fedstride.coordinator.status import Status, WorkerStatus
 from fedstride.monitor.tail import Tail
 from fedstride.monitor.watching import Monitors, watching
+from fedstride.report.page import render
+from fedstride.report.reading import read_runs
 from tests.support.federation import free_port
 from tests.support.records import line, record
 
@@ -116,7 +118,8 @@ def test_the_endpoint_sums_the_rounds_and_keeps_names_as_text(tmp_path):
     state, port = record(tmp_path, [{"train_loss": 1}, last]), free_port()
     workers = [WorkerStatus(name="a", state=each) for each in ("left: x", "left: y", "idle")]
     with watching(state, Monitors(prometheus=Address("127.0.0.1", port))) as watch:
-        assert scrape(port)["state", "starting"] == 1
+        early = scrape(port)
+        assert early["state", "starting"] == 1 and ("seconds_total",) not in early
         watch(Status(state="running", round=2, rounds=5, workers=workers))
         assert {key: value for key, value in scrape(port).items() if value} == {
             ("state", "running"): 1,
@@ -146,6 +149,7 @@ def test_a_live_run_is_scraped_and_logs_its_figures(fed):
     # Round 2's line waits for the test scores that come with round 3's update.
     fed.until(lambda: scrape(port)["round",] == 2 and ("workers", "training") in scrape(port))
     assert scrape(port)["score", "holdout", "loss"] == fed.lines()[0]["holdout"]["loss"]
+    assert "rounds 1 to 1<" in render(read_runs([fed.state]), None)
     hold.unlink()
     logged = [json.loads(text) for text in run.succeeds().stderr.splitlines()]
     rounds = [entry for entry in logged if "round" in entry]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fedstride.report.attendance import Mark
 from fedstride.report.axes import cost_axis, value_axis
 from fedstride.report.comparison import race, settings
-from fedstride.report.fairness import standings
+from fedstride.report.fairness import fairness, standings
 from fedstride.report.metrics import metrics_of
 from fedstride.report.page import render
 from fedstride.report.quality import quality, thinned
@@ -84,6 +84,14 @@ def test_a_score_of_an_early_global_is_not_held_against_a_site():
     table = standings(scores, 1)
     assert [name for name, _ in table.ranked] == ["fair", "new"]
     assert (table.behind, table.outdated) == (0, [("old", scores["old"])])
+
+
+def test_a_diverged_run_does_not_flatten_the_bars_of_the_others(tmp_path):
+    runs = [
+        read(tmp_path / str(loss), [{"sites": {"a": {"test": {"loss": loss}}}}])
+        for loss in (2, 4, 1e9)
+    ]
+    assert [axis.high for axis in fairness(metrics_of(runs, None)[0], runs).axes] == [4, 4, 1e9]
 
 
 def test_attendance_keeps_the_worst_of_each_column(tmp_path):

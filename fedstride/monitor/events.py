@@ -22,24 +22,9 @@ class Events:
         self._path: Path | None = None
         self._clock = 0.0
 
-    def begin(self) -> None:
-        """The first call replaces the file of an earlier start, which may hold abandoned rounds."""
-        if self._path:
-            return
-        folder = files.make_folder(self._state.path / "tensorboard")
-        for earlier in folder.glob(_NAME.format("*")):
-            if earlier.stat().st_size:
-                earlier.write_bytes(b"")  # a TensorBoard gets stuck if the file that it is on goes
-            else:
-                earlier.unlink()
-        self._path = folder / _NAME.format(time.time_ns())  # a TensorBoard moves on to later names
-        # Rounds record only how long they took. The manifest is written once, as the run begins.
-        self._clock = self._state.manifest.stat().st_mtime
-        self._write(Event(file_version="brain.Event:2"))
-        # So that a TensorBoard which is already running forgets what it has read.
-        self._write(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
-
     def add(self, line: Line) -> None:
+        if not self._path:
+            self._begin()
         figures = {
             f"{source}/{plain(name)}": value for (source, name), value in line.scores().items()
         }
@@ -54,6 +39,21 @@ class Events:
         for tag, value in figures.items():
             event.summary.value.add(tag=tag, simple_value=value)
         self._write(event)
+
+    def _begin(self) -> None:
+        """Replaces the file of an earlier start, which may hold abandoned rounds."""
+        folder = files.make_folder(self._state.path / "tensorboard")
+        for earlier in folder.glob(_NAME.format("*")):
+            if earlier.stat().st_size:
+                earlier.write_bytes(b"")  # a TensorBoard gets stuck if the file that it is on goes
+            else:
+                earlier.unlink()
+        self._path = folder / _NAME.format(time.time_ns())  # a TensorBoard moves on to later names
+        # Rounds record only how long they took. The manifest is written once, as the run begins.
+        self._clock = self._state.manifest.stat().st_mtime
+        self._write(Event(file_version="brain.Event:2"))
+        # So that a TensorBoard which is already running forgets what it has read.
+        self._write(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
 
     def _write(self, event: Event) -> None:
         assert self._path

@@ -44,10 +44,12 @@ class Exposition:
 
     def _lines(self, status: Status) -> Iterator[str]:
         states = {(each,): int(each == status.state) for each in _STATES}
+        yield from _family("fedstride_state", "1 for the run's present state.", ["state"], states)
+        if status.state == "starting":  # totals that began at 0 would look like a burst of work
+            return
         # Without its reason, since each new text would be a new series.
         workers = Counter((re.split(":| for ", each.state)[0],) for each in status.workers)
         for signature, meaning, samples in (
-            ("state state", "1 for the run's present state.", states),
             ("round", "Rounds finished.", {(): status.round}),
             ("rounds_planned", "Rounds in the job.", {(): status.rounds}),
             ("round_seconds", "How long the last round took.", {(): self._last_seconds}),

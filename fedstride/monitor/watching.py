@@ -35,9 +35,7 @@ def watching(state: CoordinatorState, monitors: Monitors) -> Iterator[Callable[[
         if monitors.tensorboard:
             from fedstride.monitor.events import Events
 
-            events = Events(state)
-            of_status.append(lambda status: events.begin())
-            of_rounds.append(events.add)
+            of_rounds.append(Events(state).add)
         if monitors.prometheus:
             from fedstride.monitor.endpoint import serving
             from fedstride.monitor.exposition import Exposition
@@ -48,10 +46,10 @@ def watching(state: CoordinatorState, monitors: Monitors) -> Iterator[Callable[[
             of_rounds.append(exposition.add)
 
         def watch(status: Status) -> None:
-            for show in of_status:
-                show(status)
             for line in tail if of_rounds else ():
                 for add in of_rounds:
                     add(line)
+            for show in of_status:
+                show(status)
 
         yield watch

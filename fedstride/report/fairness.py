@@ -40,15 +40,22 @@ class Standings:
 @dataclass(frozen=True)
 class Fairness:
     metric: Metric
-    axis: Axis
     standings: list[Standings]
+    axes: list[Axis]
 
 
 def fairness(metric: Metric, runs: Sequence[Run]) -> Fairness:
     tables = [standings(run.site_scores.get(metric.key, {}), metric.sign) for run in runs]
-    values = [each.value for table in tables for _, each in table.ranked if each.value is not None]
-    ends = [0, 1] if metric.is_percent else [0]  # bars start at zero
-    return Fairness(metric, value_axis([*ends, *values], is_percent=metric.is_percent), tables)
+    values = [[score.value or 0 for _, score in table.ranked] for table in tables]
+    ends = [end for each in values if each for end in (min(each), max(each))]
+    frame = [0, 1] if metric.is_percent else [0]  # bars start at zero
+    axes = []
+    for own in values:
+        # Runs share a scale, except that one which diverged must not flatten the others' bars.
+        reach = 10 * max(map(abs, own), default=0)
+        near = [end for end in ends if abs(end) <= reach]
+        axes.append(value_axis([*frame, *near], is_percent=metric.is_percent))
+    return Fairness(metric, tables, axes)
 
 
 def standings(scores: dict[str, Score], sign: int) -> Standings:

@@ -44,7 +44,7 @@ def metrics_of(runs: Sequence[Run], first: str | None) -> list[Metric]:
     def prominence(key: Key) -> tuple[object, ...]:
         source, name = key
         is_score, absent = source in _SOURCES[:2], sum(key not in run.curves for run in runs)
-        familiarity = {"accuracy": 0, "loss": 1}.get(name, 2)
+        familiarity = {"accuracy": 0, "loss": 1}.get(name.lower(), 2)
         return key not in asked, not is_score, absent, _SOURCES.index(source), familiarity
 
     return [

@@ -41,6 +41,8 @@ class Run:
         if state.progress.exists():
             progress = files.read_record(state.progress, Progress)
             self.job, finished = progress.job, progress.head.round
+            if progress.unscored:  # it has no line yet
+                finished -= 1
         self.attendance = Attendance(finished, [worker.name for worker in self.status.workers])
         # Later lines were written while we read, or a rollback has yet to remove them.
         for line in read_lines(state.metrics, Line):

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -111,6 +112,14 @@ def make_folder(path: Path) -> Path:
         path.mkdir(0o700, parents=True, exist_ok=True)
         sync(path.parent)
     return path
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that a crash leaves no part of it there."""
+    doomed = path.with_name(f".{path.name}.doomed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if path.exists():
+        shutil.rmtree(path.replace(doomed))
 
 
 def keep_only(folder: Path, names: set[str]) -> None:

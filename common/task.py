@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
@@ -51,6 +52,9 @@ class Task(ABC):
             labels = labels.argmax(1)
         correct = (logits.argmax(1) == labels)[labels != -100]  # cross entropy skips -100 too
         return {"loss": loss, "accuracy": int(correct.sum()) / len(correct)} if len(correct) else {}
+
+    def save(self, model: nn.Module, folder: Path) -> None:  # noqa: B027
+        """On the coordinator, at the end: write the trained model in a form of your own."""
 
 
 def overrides(task: Task, method: str) -> bool:

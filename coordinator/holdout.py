@@ -24,14 +24,11 @@ class Holdout:
 
     @classmethod
     @users_code()
-    def of(
-        cls, task: Task, weights: Weights, job: Job, device: torch.device, frozen: Path
-    ) -> "Holdout | None":
+    def of(cls, task: Task, weights: Weights, job: Job, device: torch.device) -> "Holdout | None":
         """None for a task with no such data, so that its model need not stay in memory."""
         seed_everything(job.seed, "holdout data")
         if (data := task.holdout_data()) is None:
             return None
-        weights.load(weights.manifest.frozen, map_file(frozen))
         move(weights.model, device)
         return cls(task, weights, Batches(data, job.local.batch_size, device), job.seed)
 

@@ -18,5 +18,6 @@ class CoordinatorState(StateFolder):
         self.metrics = path / "metrics.jsonl"
         self.site_metrics = path / "sites.jsonl"
         self.model = path / "model.safetensors"
+        self.saved = path / "saved"
         self.status = path / "status.json"
         self.simulated = path / "simulated"

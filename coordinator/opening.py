@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedstride.common import files
-from fedstride.common.blobs import Blob
+from fedstride.common.blobs import Blob, map_file
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job import Job
 from fedstride.common.loading import build, find_task
@@ -29,7 +29,9 @@ def open_run(store: RunStore, job: Job, weights: Weights) -> Progress:
     if store.state.progress.exists():
         progress = store.read_progress()
         if not (obstacle := _obstacle(progress, store, job, weights)):
-            return _resume(progress, store, job)
+            _resume(progress, store, job)
+            _restore_frozen(weights, progress.frozen, store)
+            return progress
         if progress.head.round or progress.lineage:
             raise FedstrideError(
                 f"This job cannot continue the run in {store.state.path}: {obstacle}. "
@@ -61,7 +63,7 @@ def _obstacle(progress: Progress, store: RunStore, job: Job, weights: Weights) -
     return weights.manifest.difference(store.read_manifest(), "in this job", "in that run")
 
 
-def _resume(progress: Progress, store: RunStore, job: Job) -> Progress:
+def _resume(progress: Progress, store: RunStore, job: Job) -> None:
     if not (done := progress.head.round):
         progress.first_losses.clear()  # the task may have been mended since
     for blob in {progress.head.blob, progress.head.model}:
@@ -83,7 +85,12 @@ def _resume(progress: Progress, store: RunStore, job: Job) -> Progress:
     progress.job = job.model_dump()
     if job.rounds > done:
         progress.dismissed = []
-    return progress
+
+
+def _restore_frozen(weights: Weights, frozen: Blob, store: RunStore) -> None:
+    """Only if they differ, since loading turns a memory-mapped base into a private copy."""
+    if Blob.of(weights.pack(weights.manifest.frozen)) != frozen:
+        weights.load(weights.manifest.frozen, map_file(store.path(frozen)))
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:

@@ -20,6 +20,7 @@ from fedstride.coordinator.opening import initial_model, open_run
 from fedstride.coordinator.progress import Anchor, Carried, Checkpoint, Member, Step
 from fedstride.coordinator.publish import publish
 from fedstride.coordinator.round import Round
+from fedstride.coordinator.saving import Saver
 from fedstride.coordinator.spool import Spool
 from fedstride.coordinator.store import RunStore
 from fedstride.coordinator.succession import Succession
@@ -41,8 +42,8 @@ class Run:
         self.succession = Succession(job, store, progress, self.manifest.moving)
         self.spool = Spool(store, progress, self.manifest.moving, self.succession.codec)
         self._watch = Watch(progress.first_losses)
-        frozen = store.path(progress.frozen)
-        self._holdout = None if task is None else Holdout.of(task, weights, job, device, frozen)
+        self._holdout = None if task is None else Holdout.of(task, weights, job, device)
+        self._saver = Saver(task, weights, store) if task and overrides(task, "save") else None
         if progress.head.round == 0:
             self._watch.check_holdout(self._score(progress.head), is_untrained=True)
         self.commit()
@@ -106,6 +107,8 @@ class Run:
         self.spool.empty()
         good = self.progress.sound_checkpoints()[-1]
         publish(self.store, self.progress, good, self.store.state.model)
+        if self._saver:
+            self._saver.save(good.model)
         return good
 
     def commit(self) -> None:

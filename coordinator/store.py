@@ -76,6 +76,7 @@ class RunStore:
         for blob in (target.blob, target.model):
             self.verified(blob, f"the checkpoint of round {target.round}")
         self._complete_metrics(progress)
+        files.remove_folder(self.state.saved)  # only the task can write it for the older round
         if target.round < progress.head.round:
             progress.unscored, progress.unscored_sites = None, {}
         progress.metrics_size = _size_through(self.state.metrics, target.round)

@@ -75,7 +75,7 @@ def _find(name: str, folder: Path, kind: type[Kind]) -> type[Kind]:
         module = _import_file(folder / source) if source.endswith(".py") else _import_module(source)
     classes = {
         key: value
-        for key, value in vars(module).items()
+        for key, value in inspect.getmembers(module)  # which a module may import on demand
         if isinstance(value, type) and issubclass(value, kind) and value is not kind
     }
     if class_name not in classes:

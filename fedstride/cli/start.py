@@ -1,5 +1,6 @@
-"""Commands for a first look: demo and init."""
+"""Commands that take no code: demo, init and predict."""
 
+import json
 import shlex
 from importlib import resources
 from pathlib import Path
@@ -8,6 +9,8 @@ import click
 
 from fedstride.cli import options
 from fedstride.common.errors import FedstrideError
+from fedstride.common.logs import plain
+from fedstride.table.errors import needing_the_extra
 
 
 @click.command()
@@ -28,18 +31,107 @@ def demo(state: Path | None, settings: tuple[str, ...], device: str) -> None:
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=options.PATH)
-def init(folder: Path) -> None:
-    """Write a working task and job to edit."""
-    names = ("task.py", "job.toml")
-    for name in names:
+@options.option(
+    "--from",
+    "sample",
+    type=options.FILE,
+    metavar="FILE",
+    help="Write a job that needs no code, for tables like this CSV, Parquet or xlsx file.",
+)
+@options.option("--label", metavar="COLUMN", help="The table's column to predict.")
+@options.option(
+    "--kind",
+    type=click.Choice(["classification", "regression"], case_sensitive=False),
+    help="[default: by the label's values]",
+)
+@options.option("--header", metavar="A,B,...", help="The columns' names, if the table has none.")
+@options.option(
+    "--keep",
+    metavar="COLUMN",
+    multiple=True,
+    help="Keep a column that looks like an identifier. Repeatable.",
+)
+def init(
+    folder: Path,
+    sample: Path | None,
+    label: str | None,
+    kind: str | None,
+    header: str | None,
+    keep: tuple[str, ...],
+) -> None:
+    """Write a working task and job to edit, or a job for a table."""
+    if sample and label:
+        names = [name.strip() for name in header.split(",")] if header else []
+        _init_table(folder, sample, label, kind, names, keep)
+    elif sample or label or kind or header or keep:
+        raise click.UsageError("A job for a table takes both --from FILE and --label COLUMN.")
+    else:
+        _init_task(folder)
+
+
+def _init_task(folder: Path) -> None:
+    template = resources.files("fedstride.template")
+    _write(folder, {name: (template / name).read_bytes() for name in ("task.py", "job.toml")})
+    click.echo(f"Wrote {folder / 'task.py'} and {folder / 'job.toml'}. Try them:\n")
+    _suggest_run(folder)
+
+
+def _init_table(
+    folder: Path,
+    sample: Path,
+    label: str,
+    kind: str | None,
+    header: list[str],
+    keep: tuple[str, ...],
+) -> None:
+    with needing_the_extra():
+        from fedstride.table.draft import draft_job
+
+        draft = draft_job(sample, label, kind, header, keep)
+    _write(folder, {"job.toml": draft.to_toml().encode()})
+    for line in draft.summary():
+        click.echo(plain(line))
+    click.echo(f"Wrote {folder / 'job.toml'}. Review it, then try it on the sample:\n")
+    # The job is shared, so the sample's path stays out of it.
+    data = json.dumps([str(sample.resolve())], ensure_ascii=False)
+    _suggest_run(folder, "--set", f"workers.data={data}")
+
+
+def _write(folder: Path, contents: dict[str, bytes]) -> None:
+    for name in contents:
         if (folder / name).exists():
             raise FedstrideError(f"{folder / name} already exists. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        (folder / name).write_bytes((resources.files("fedstride.template") / name).read_bytes())
+    for name, content in contents.items():
+        (folder / name).write_bytes(content)
+
+
+def _suggest_run(folder: Path, *more: str) -> None:
     command = ["fedstride", "run", str(folder / "job.toml"), "--state", str(folder / "state")]
-    click.echo(f"Wrote {folder / 'task.py'} and {folder / 'job.toml'}. Try them:\n")
-    click.echo(f"    {shlex.join(command)}")
+    click.echo(f"    {shlex.join([*command, *more])}")
 
 
-COMMANDS = [demo, init]
+@click.command()
+@click.argument("model", type=options.PATH)
+@click.argument("table", metavar="FILE", type=options.FILE)
+@options.option(
+    "--out",
+    type=options.FILE,
+    metavar="FILE",
+    help="Where to write: .csv, .xlsx or .parquet.  [default: CSV on standard output]",
+)
+def predict(model: Path, table: Path, out: Path | None) -> None:
+    """Add a table model's predictions to the rows of FILE.
+
+    MODEL is a finished run's state folder, or its model.safetensors.
+    """
+    if out and out.exists() and (out.samefile(table) or out.samefile(model)):
+        raise FedstrideError(f"--out would overwrite {out}, which is read. Name another file.")
+    with needing_the_extra():
+        from fedstride.table import output
+        from fedstride.table.predict import predict
+
+        output.write(*predict(model, table), out)
+
+
+COMMANDS = [demo, init, predict]

@@ -126,7 +126,8 @@ def test_predictions_keep_the_rows_and_no_text_becomes_a_formula(model, new, tmp
 def test_predictions_as_a_workbook_and_as_parquet(model, new, tmp_path):
     for ending in ("xlsx", "parquet"):
         predict(model, new, "--out", tmp_path / f"out.{ending}")
-    cells = CalamineWorkbook.from_path(tmp_path / "out.xlsx").get_sheet_by_index(0).to_python()
+    book = CalamineWorkbook.from_path(tmp_path / "out.xlsx")
+    cells = book.get_sheet_by_index(0, load_merged_cells=False).to_python()
     assert cells[1] == ["007", 3, "=1+1", "=high", 0.25, 0.75]
     assert cells[3][2] == "{=A1}"
     first = pd.read_parquet(tmp_path / "out.parquet").iloc[0].tolist()

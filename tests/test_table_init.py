@@ -9,6 +9,7 @@ import tomli
 from click.testing import CliRunner
 
 from fedstride.cli import fedstride
+from fedstride.common import limits
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job_file import read_job
 from fedstride.table.schema import read_schema
@@ -117,6 +118,12 @@ def test_a_bad_sample_writes_nothing(init, tmp_path, table, label, message):
     with pytest.raises(FedstrideError, match=message):
         init(table, label=label)
     assert not list(tmp_path.glob("*/job.toml"))
+
+
+def test_a_job_too_large_to_send_is_refused(init, monkeypatch):
+    monkeypatch.setattr(limits, "OPTIONS_BYTES", 100)
+    with pytest.raises(FedstrideError, match="too many columns"):
+        init(patients())
 
 
 @pytest.mark.parametrize(

@@ -164,6 +164,13 @@ def test_a_workbook_s_own_numbers_are_never_in_doubt(read):
     assert read(content.getvalue())[0][:2, 0] == pytest.approx([-0.499383, 0.50025])
 
 
+def test_a_merged_cell_counts_for_each_of_its_rows(read):
+    with pd.ExcelWriter(content := io.BytesIO(), engine="xlsxwriter") as book:
+        typed().to_excel(book, index=False)
+        book.sheets["Sheet1"].merge_range("A4:A5", "Bern")
+    assert read(content.getvalue())[0][:, 5].tolist() == [2, 1, 0, 0]
+
+
 def test_strays_are_mentioned_and_do_no_harm(read, warnings):
     inputs, labels = read(CLEAN + "Basel,4000,,no\nBern,1e9,,yes\nBern,junk,,?\n")
     assert math.isnan(inputs[4, 5])

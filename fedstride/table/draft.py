@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
+from fedstride.common import limits
 from fedstride.common.logs import listing, plain
+from fedstride.common.values import to_table
 from fedstride.table.errors import TableError
 from fedstride.table.rows import Rows, read_rows
 from fedstride.table.schema import Column, Schema
@@ -101,7 +103,14 @@ def draft_job(
     options: dict[str, object] = {"label": label, "test_share": 0.2}
     options |= {"header": list(header)} if header else {}
     options |= {"other_labels": "skip"} if _has_rare_classes(rows, label, columns[label]) else {}
-    return Draft(Schema.model_validate(options | {"columns": columns}), left_out, len(rows))
+    draft = Draft(Schema.model_validate(options | {"columns": columns}), left_out, len(rows))
+    sent = draft.schema.model_dump(mode="json", exclude_defaults=True)
+    if to_table(sent).ByteSize() > limits.OPTIONS_BYTES:
+        raise TableError(
+            f"{source} has too many columns and categories for a job, whose options hold "
+            f"{limits.OPTIONS_BYTES >> 10} KiB. Delete some columns from the sample."
+        )
+    return draft
 
 
 def _has_rare_classes(rows: Rows, label: str, column: Column) -> bool:

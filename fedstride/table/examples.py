@@ -25,7 +25,7 @@ def read_examples(path: Path, schema: Schema) -> tuple[NDArray[np.float32], Floa
     if not has_label.any():
         raise TableError(f"{source} has no row with a label in column {schema.label!r}.")
     if not has_label.all():
-        first = rows.data.index[has_label.argmin()]
+        first = rows.data.index[int(has_label.argmin())]
         log.warning(
             "%s: skipping %d of %d rows for want of a label, from row %d",
             *(source, (~has_label).sum(), len(rows), first),

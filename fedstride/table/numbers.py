@@ -74,7 +74,7 @@ def read_numbers(cells: Sequence[Any], usual: str | None, separator: str | None)
     # With no sign of a decimal comma, 1.234 is doubted only in the files that such locales write.
     is_trusted = usual or (separator != ";" and not any(type(c) is str and "," in c for c in cells))
     second = "point" if first == "comma" else "comma"
-    unread = [cells[at] for at in np.isnan(values).nonzero()[0]]
+    unread = [cells[at] for at in np.isnan(values).nonzero()[0].tolist()]
     if is_trusted and np.isnan(_read(unread, second)).all():
         return Reading(values, np.zeros(len(cells), bool))
     return settle(values, _read(cells, second))

@@ -1,19 +1,23 @@
 """Writes a file's rows again, with predictions beside them."""
 
+import csv
 import datetime
+import io
 import re
 import sys
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 
 from fedstride.common import files
 from fedstride.common.errors import FedstrideError
 from fedstride.table.numbers import is_number, to_number
 from fedstride.table.rows import Rows
 
-_FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
+_SUSPECT = re.compile(r"\0\s*[=+@-]")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,9})([.,][0-9]{1,9})?")  # 007 is a code
 _XLSX_ROWS, _XLSX_COLUMNS, _XLSX_TEXT = 1_048_576, 16_384, 32_767
 
@@ -22,7 +26,7 @@ def write(rows: Rows, predictions: pd.DataFrame, out: Path | None) -> None:
     """In the format of the file's ending, and otherwise as CSV."""
     table = _joined(rows, predictions)
     if out is None:
-        _write_csv(table, rows, sys.stdout, "")
+        sys.stdout.buffer.write(_as_csv(table, rows, "").encode())
         return
     if not out.parent.is_dir():
         raise FedstrideError(f"The folder {out.parent} does not exist.")
@@ -34,20 +38,19 @@ def write(rows: Rows, predictions: pd.DataFrame, out: Path | None) -> None:
             case ".xlsx":
                 _write_xlsx(table, rows, draft)
             case ending:
+                text = _as_csv(table, rows, ending)
                 # Excel takes a file without the byte order mark for a legacy encoding.
-                encoding = "utf-8" if _is_ascii(table) else "utf-8-sig"
-                with draft.open("w", encoding=encoding, newline="") as file:
-                    _write_csv(table, rows, file, ending)
+                draft.write_text(text, "utf-8" if text.isascii() else "utf-8-sig")
 
 
 def _joined(rows: Rows, predictions: pd.DataFrame) -> pd.DataFrame:
-    names = dict(enumerate(rows.names))
-    kept = [at for at in rows.body if names.get(at) or rows.body[at].ne("").any()]
-    table = rows.body[kept].rename(columns=lambda at: names.get(at, ""))
+    names = rows.names + [""] * (rows.body.shape[1] - len(rows.names))
+    kept = [at for at, name in enumerate(names) if name or rows.body[at].ne("").any()]
+    table = rows.body[kept].set_axis([names[at] for at in kept], axis=1)
     for name in predictions:
-        column = predictions[name].convert_dtypes(convert_floating=False, convert_integer=False)
-        if len(rows.body) > len(rows) and column.dtype.kind == "i":
-            column = column.astype("Int64")  # so that a blank beside a total makes no 1.0 of 1
+        column = predictions[name]
+        if column.dtype.kind == "i":  # so that a blank beside a total makes no 1.0 of 1
+            column = column.astype("Int64")
         table.insert(table.shape[1], _unused(str(name), list(table)), column)
     return table
 
@@ -56,36 +59,34 @@ def _unused(name: str, taken: list[Any]) -> str:
     return _unused(f"{name}_", taken) if name in taken else name
 
 
-def _texts(table: pd.DataFrame) -> dict[int, set[str]]:
-    columns = {at: table.iloc[:, at] for at in range(table.shape[1])}
-    return {
-        at: {cell for cell in column.tolist() if type(cell) is str}
-        for at, column in columns.items()
-        if column.dtype.kind == "O"
-    }
-
-
-def _is_ascii(table: pd.DataFrame) -> bool:
-    return all(
-        "".join(texts).isascii() for texts in [list(map(str, table)), *_texts(table).values()]
-    )
-
-
-def _write_csv(table: pd.DataFrame, rows: Rows, file: TextIO, ending: str) -> None:
+def _as_csv(table: pd.DataFrame, rows: Rows, ending: str) -> str:
     """With the input's separator and decimal mark, so that it opens as the input does."""
-    table = table.rename(columns=_defused)
-    for at, texts in _texts(table).items():
-        if risky := {text: safe for text in texts if (safe := _defused(text)) != text}:
-            table.isetitem(at, table.iloc[:, at].astype(object).replace(risky).array)
+    has_comma = bool(rows.sheet.separator) and rows.decimal == "comma"
     separator = "\t" if ending == ".tsv" else rows.sheet.separator or ","
-    has_comma = rows.sheet.separator and rows.decimal == "comma"
-    table.to_csv(file, sep=separator, decimal="," if has_comma else ".", index=False)
+    columns = [_as_text(column, has_comma) for _, column in table.items()]
+    writer = csv.writer(text := io.StringIO(), delimiter=separator, lineterminator="\n")
+    writer.writerow(map(_defused, table.columns))
+    writer.writerows(zip(*columns, strict=True))
+    return text.getvalue()
+
+
+def _as_text(column: "pd.Series[Any]", has_comma: bool) -> list[str]:
+    cells = column.to_numpy(object)
+    if infer_dtype(cells, skipna=False) != "string":
+        cells = np.where(pd.isna(cells), "", cells)
+        if has_comma and column.dtype.kind == "f":
+            return [str(cell).replace(".", ",") for cell in cells]
+    texts = list(map(str, cells))
+    # One search of the whole column spares most columns a look at each cell.
+    joined = "\0" + "\0".join(texts)
+    return list(map(_defused, texts)) if _SUSPECT.search(joined) or "\r" in joined else texts
 
 
 def _defused(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = _FORMULA.match(text) and text.strip("- ") and not is_number(text)
-    return f"'{text}" if is_formula else text
+    """A spreadsheet would run text that starts like a formula, and end a row at a bare CR."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and text.strip("- ")
+    return f"'{text}" if is_formula and not is_number(text) else text
 
 
 def _write_parquet(table: pd.DataFrame, path: Path) -> None:
@@ -106,9 +107,9 @@ def _write_parquet(table: pd.DataFrame, path: Path) -> None:
 def _write_xlsx(table: pd.DataFrame, rows: Rows, path: Path) -> None:
     import xlsxwriter
 
-    longest = max((len(text) for texts in _texts(table).values() for text in texts), default=0)
-    if len(table) >= _XLSX_ROWS or table.shape[1] > _XLSX_COLUMNS or longest > _XLSX_TEXT:
-        raise FedstrideError("These rows do not fit a worksheet. Write .csv or .parquet instead.")
+    too_large = FedstrideError("These rows do not fit a worksheet. Write .csv or .parquet instead.")
+    if len(table) >= _XLSX_ROWS or table.shape[1] > _XLSX_COLUMNS:
+        raise too_large
     settings = {"constant_memory": True, "remove_timezone": True, "nan_inf_to_errors": True}
     with path.open("wb") as file, xlsxwriter.Workbook(file, settings) as book:
         sheet, day = book.add_worksheet(), book.add_format({"num_format": "yyyy-mm-dd"})
@@ -125,7 +126,9 @@ def _write_xlsx(table: pd.DataFrame, rows: Rows, path: Path) -> None:
                     )
                 elif isinstance(cell, (int, float)) and abs(cell) < 1e15:
                     sheet.write(row, at, cell)
-                elif text := str(cell):
+                elif len(text := str(cell)) > _XLSX_TEXT:
+                    raise too_large
+                elif text:
                     sheet.write_string(row, at, text)  # never as a formula or a link
 
 

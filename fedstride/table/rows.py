@@ -41,7 +41,8 @@ class Rows:
         return decimal_mark({cell for cell in head if type(cell) is str})
 
     def places(self, name: str) -> list[int]:
-        return [at for at, key in enumerate(self._keys) if key == name_key(name)]
+        wanted = name_key(name)
+        return [at for at, key in enumerate(self._keys) if key == wanted]
 
     @cached_property
     def _keys(self) -> list[str]:

@@ -34,7 +34,8 @@ class Column(_Strict):
     def _consistent(self) -> "Column":
         if [self.range, self.dates, self.categories].count(None) != 2:
             raise ValueError("needs exactly one of range, dates and categories")
-        if (ends := self.range or self.dates) and ends != sorted(set(ends)):
+        ends: list[Any] = self.range or self.dates or []
+        if ends and ends[0] >= ends[1]:
             raise ValueError("needs its lower bound first, and below the upper")
         if self.scale == "log" and not self.range:
             raise ValueError('can have scale = "log" only with a range')

@@ -67,9 +67,12 @@ def _read_workbook(path: Path, content: bytes) -> Iterator[Sheet]:
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         for each in book.sheets_metadata:
             if each.typ == SheetTypeEnum.WorkSheet and each.visible == SheetVisibleEnum.Visible:
-                grid = book.get_sheet_by_name(each.name).to_python(skip_empty_area=False)
-                cells = [[_whole(cell) for cell in row] for row in grid]
-                yield Sheet(f"{path}, sheet {each.name!r}", pd.DataFrame(cells, dtype=object))
+                sheet = book.get_sheet_by_name(each.name, load_merged_cells=True)
+                grid = [list(map(_whole, row)) for row in sheet.to_python(skip_empty_area=False)]
+                for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+                    for row in grid[top + 1 : bottom + 1]:  # each row shows the merged cell
+                        row[left : left + 1] = grid[top][left : left + 1]
+                yield Sheet(f"{path}, sheet {each.name!r}", pd.DataFrame(grid, dtype=object))
     except CalamineError as error:
         raise TableError(f"{path} is not a workbook that can be read: {error}.") from None
 

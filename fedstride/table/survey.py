@@ -49,7 +49,7 @@ def describe_feature(rows: Rows, name: str, *, keep: bool) -> Column:
     if np.isin(values, (0, 1)).all():
         return _categories(cells)
     ends = _range(values)
-    is_skewed = ends[0] >= 0 and np.quantile(values, 0.75) - ends[0] < (ends[1] - ends[0]) / 6
+    is_skewed = ends[0] >= 0 and np.median(values) - ends[0] < (ends[1] - ends[0]) / 8
     return Column(range=ends, scale="log" if is_skewed else "linear")
 
 

@@ -41,7 +41,7 @@ class Table(Task):
         inputs, labels, row_share = batch
         loss = self._loss(model(inputs), labels)
         noise = 1.0 if self.schema.target.categories else 2 * loss.detach()  # the error's variance
-        penalty = self.schema.penalty * row_share[0] * noise * cast(Network, model).prior()
+        penalty: Tensor = self.schema.penalty * row_share[0] * noise * cast(Network, model).prior()
         return loss + (penalty - penalty.detach())  # it steers, but stays out of the reported loss
 
     def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | float]:

@@ -86,6 +86,6 @@ def _mention_outliers(cells: Cells, column: Column, values: Floats) -> None:
     low, high = bounds(column)
     reach = (high - low) * (100 if column.scale == "log" else 1.5)
     if (is_far := (values < low - reach) | (values > high + reach)).any():
-        ends = column.dates or [f"{end:g}" for end in (low, high)]
-        cause = f"is far outside the job's {ends[0]} to {ends[1]}; check its unit"
+        span = " to ".join(map(str, column.dates)) if column.dates else f"{low:g} to {high:g}"
+        cause = f"is far outside the job's {span}; check its unit"
         log.warning("%s", cells.describe(is_far, cause))

@@ -4,13 +4,19 @@ import sys
 
 import click
 
-from fedstride.cli import administer, observe, options, start, train
+from fedstride.cli import administer, observe, options, start, train, work
 from fedstride.common import logs, shutdown
 from fedstride.outcome import reporting_errors
 
 
 @click.group(
-    commands=[*start.COMMANDS, *train.COMMANDS, *observe.COMMANDS, *administer.COMMANDS],
+    commands=[
+        *start.COMMANDS,
+        *train.COMMANDS,
+        *work.COMMANDS,
+        *observe.COMMANDS,
+        *administer.COMMANDS,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Each option can also be set in the environment, as in FEDSTRIDE_STATE.",
 )

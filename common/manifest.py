@@ -51,6 +51,10 @@ class Manifest:
         return _aligned(spec for spec in self.tensors if spec.role == "frozen")
 
     @cached_property
+    def by_name(self) -> dict[str, TensorSpec]:
+        return {name: spec for spec in self.tensors for name in spec.names}
+
+    @cached_property
     def encoded(self) -> bytes:
         return self.to_proto().SerializeToString()
 
@@ -60,10 +64,7 @@ class Manifest:
 
     def difference(self, other: "Manifest", here: str, there: str) -> str | None:
         """Names the first tensor that differs; `here` and `there` say where each model is."""
-        ours, theirs = (
-            {name: spec for spec in manifest.tensors for name in spec.names}
-            for manifest in (self, other)
-        )
+        ours, theirs = self.by_name, other.by_name
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 return (

@@ -10,12 +10,16 @@ if TYPE_CHECKING:
     from fedstride import partition
     from fedstride.common.algorithm import Algorithm
     from fedstride.common.task import Task
+    from fedstride.joining.api import join
+    from fedstride.joining.model import save_weights
 
-__all__ = ["Algorithm", "Site", "Task", "partition"]
+__all__ = ["Algorithm", "Site", "Task", "join", "partition", "save_weights"]
 _HOMES = {
     "Algorithm": "fedstride.common.algorithm:Algorithm",
     "Task": "fedstride.common.task:Task",
+    "join": "fedstride.joining.api:join",
     "partition": "fedstride.partition:",
+    "save_weights": "fedstride.joining.model:save_weights",
 }
 
 # gRPC reads these when it is imported. Its fork handlers crash DataLoader processes, and its own

@@ -13,4 +13,4 @@ class WorkerState(StateFolder):
         self.globals = path / "globals"
         self.update = path / "update"
         self.done = path / "done"
-        self.model = path / "final.safetensors"
+        self.final = path / "final.json"

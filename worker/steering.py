@@ -29,14 +29,11 @@ class Steering:
 
     def __init__(self, weights: Weights, new_algorithm: Callable[[], Algorithm], lr: float) -> None:
         self._weights, self._new_algorithm, self._lr = weights, new_algorithm, lr
-        trained = {
-            n for spec in weights.own.tensors if spec.role == "trainable" for n in spec.names
-        }
         # By address, so that a parameter that is a transposed view of another moves once.
         self._names = {
             (weights[spec.name].data_ptr(), spec.size): spec.name
             for spec in weights.manifest.tensors
-            if spec.name in trained and spec.size
+            if weights.own.by_name[spec.name].role == "trainable" and spec.size
         }.values()
         self._masked: set[str] = self._not_finite()
         self._has_begun = False

@@ -84,7 +84,7 @@ class Trainer:
         self._model.train()
         parameters = [each for each in self._model.parameters() if each.requires_grad]
         optimizer = self._task.optimizer(parameters, self._recipe.local.lr)
-        losses = _Losses()
+        losses = Losses()
         for batch in batches:
             losses.add(self._step(optimizer, batch, steering), count_examples(batch) or 1)
             steering.after_step()
@@ -115,7 +115,7 @@ class Trainer:
                 raise FedstrideError("The task's training data has a length, but gave no batch.")
 
 
-class _Losses:
+class Losses:
     def __init__(self) -> None:
         self.first, self._examples = 0.0, 0
         self._total: Tensor | float = 0.0
@@ -133,7 +133,7 @@ class _Losses:
             self._total += value * examples
 
     def mean(self) -> float:
-        return float(self._total) / self._examples
+        return float(self._total) / max(self._examples, 1)
 
 
 def _checked(batches: Iterable[Any], check: Callable[[], None]) -> Iterator[Any]:

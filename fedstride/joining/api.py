@@ -1,0 +1,86 @@
+"""`fedstride.join`."""
+
+import atexit
+import os
+from collections.abc import Generator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fedstride.cli.train import _read_invitation
+from fedstride.common.address import Address
+from fedstride.common.errors import FedstrideError
+from fedstride.joining.follower import follow
+from fedstride.joining.leader import Membership, lead
+from fedstride.joining.ranks import Ranks
+from fedstride.joining.round import Round
+from fedstride.joining.script import Evaluate, Script
+from fedstride.worker.layout import WorkerState
+
+_loops: WeakValueDictionary[Path, Generator[Round, None, None]] = WeakValueDictionary()
+
+
+def join(
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    examples: int,
+    steps: int,
+    state: str | os.PathLike[str] | None = None,
+    invite: str | os.PathLike[str] | None = None,
+    coordinator: str | None = None,
+    evaluate: Evaluate | None = None,
+    test_examples: int | None = None,
+) -> Generator[Round, None, None]:
+    """Train `model` in a federation, with one pass of your loop's body for each round.
+
+    The body starts with the round's global in the model, and what it leaves there is the site's
+    update. It calls `optimizer.step()` `steps` times, on the site's `examples`. Before that,
+    `evaluate(model)` scores the global, as a dict of means over `test_examples`.
+
+    `state`, `invite` and `coordinator` are those of `fedstride worker`, and likewise default to
+    FEDSTRIDE_STATE, FEDSTRIDE_INVITE and FEDSTRIDE_COORDINATOR.
+    """
+    script = Script(model, optimizer, examples, steps, evaluate, test_examples)
+    folder, invitation = _option("STATE", state), _option("INVITE", invite)
+    if not folder:
+        raise FedstrideError(
+            'join needs a folder for this site\'s state. Pass state="DIR", or set FEDSTRIDE_STATE.'
+        )
+    address, path = _option("COORDINATOR", coordinator), _path(folder)
+    membership = Membership(
+        WorkerState(path),
+        partial(_read_invitation, _path(invitation) if invitation else None),
+        Address.parse(address) if address else None,
+    )
+    # As when a notebook's cell is run again. The folder's lock does not keep out its own process.
+    if earlier := _loops.get(path):
+        earlier.close()
+    loop = _loops[path] = _rounds(script, membership)
+    return loop
+
+
+def _rounds(script: Script, membership: Membership) -> Generator[Round, None, None]:
+    with closing(Ranks()) as ranks, script.hooks.attached():
+        yield from lead(script, ranks, membership) if ranks.is_first else follow(script, ranks)
+
+
+def _option(name: str, given: str | os.PathLike[str] | None) -> str:
+    return os.fspath(given) if given else os.environ.get(f"FEDSTRIDE_{name}", "")
+
+
+def _path(name: str) -> Path:
+    """Absolute, since the script may change its working folder. - is the standard input."""
+    return Path(name) if name == "-" else Path(name).expanduser().absolute()
+
+
+@atexit.register
+def _leave() -> None:
+    """While the worker's threads still run, so that the coordinator can be told."""
+    for loop in list(_loops.values()):
+        if not loop.gi_running:  # type: ignore[attr-defined]
+            loop.close()

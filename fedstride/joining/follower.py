@@ -1,0 +1,88 @@
+"""The ranks after the first. Each gets rank 0's files, so that it can take the very same steps."""
+
+import tempfile
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from torch import nn
+
+from fedstride.common.blobs import Blob, map_file
+from fedstride.common.packing import Packing
+from fedstride.common.weights import Weights
+from fedstride.joining.engagement import Errand, ScriptEngagement
+from fedstride.joining.model import weights_of
+from fedstride.joining.ranks import Ranks
+from fedstride.joining.round import Round
+from fedstride.joining.script import Script
+from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.steering import Inputs
+
+
+class Followers:
+    """Rank 0's half of `follow`."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._engagement: ScriptEngagement | None = None
+
+    def brief(self, errand: Errand) -> None:
+        ranks, engagement = self._ranks, errand.engagement
+        if not ranks.are_several:
+            return
+        ranks.send([errand.assignment.SerializeToString()])
+        if ranks.agree(engagement is not self._engagement):
+            self._engagement = engagement
+            ranks.send([engagement.welcome.SerializeToString()])
+            _equalise(ranks, engagement.weights, engagement.weights.manifest.frozen)
+        for path in errand.inputs._replace(residual=None):  # only the upload needs that one
+            if ranks.agree(path is not None) and path:
+                ranks.send([map_file(path)])
+
+    def dismiss(self, model: nn.Module) -> None:
+        if self._ranks.are_several:
+            self._ranks.send([])
+            _end_alike(self._ranks, model)
+
+
+def follow(script: Script, ranks: Ranks) -> Generator[Round, None, None]:
+    while message := b"".join(ranks.receive()):
+        if ranks.agree(False):
+            welcome = pb.Welcome.FromString(b"".join(ranks.receive()))
+            engagement = ScriptEngagement(welcome, script.model)
+            _equalise(ranks, engagement.weights, engagement.weights.manifest.frozen)
+        with ExitStack() as stack:
+            paths = [
+                stack.enter_context(_received(ranks)) if ranks.agree(False) else None
+                for _ in Inputs._fields
+            ]
+            errand = Errand(engagement, pb.Assignment.FromString(message), Inputs._make(paths))
+            yield from script.play(errand, ranks)
+    _end_alike(ranks, script.model)
+
+
+def _end_alike(ranks: Ranks, model: nn.Module) -> None:
+    weights = weights_of(model)
+    for packing in (weights.manifest.moving, weights.manifest.frozen):
+        _equalise(ranks, weights, packing)
+
+
+def _equalise(ranks: Ranks, weights: Weights, packing: Packing) -> None:
+    """Give every rank these tensors of rank 0's, unless all have them."""
+    mark = int(Blob.of(weights.pack(packing)).digest[:15], 16)
+    if not ranks.any(ranks.agree(mark) != mark):
+        return
+    if ranks.is_first:
+        ranks.send(weights.pack(packing))
+        return
+    with _received(ranks) as path:
+        weights.load(packing, map_file(path))
+
+
+@contextmanager
+def _received(ranks: Ranks) -> Iterator[Path]:
+    """Ranks may share no disk. The file has no name, so a kill leaves no model behind."""
+    with tempfile.TemporaryFile() as file:
+        file.writelines(ranks.receive())
+        file.flush()
+        yield Path(f"/dev/fd/{file.fileno()}")

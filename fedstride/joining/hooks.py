@@ -1,0 +1,79 @@
+"""Attaches the job's algorithm to the steps of a script's own optimiser."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from fedstride.worker.steering import Steering
+
+
+class StepHooks:
+    def __init__(self, optimizer: Optimizer) -> None:
+        # Lightning's and Accelerate's wrappers pass each step on to the one inside.
+        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+            optimizer = inner
+        self.optimizer = optimizer
+        self.taken = 0
+        """Steps since `begin`."""
+        self._is_stepping = False  # a subclass that calls super().step() fires each hook twice
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Once for all rounds, and hidden from torch.compile, so that nothing compiles again."""
+        before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
+        with (
+            self.optimizer.register_step_pre_hook(before),
+            self.optimizer.register_step_post_hook(after),
+        ):
+            yield
+
+    def begin(self, steering: Steering, steps: int) -> None:
+        self._steering, self._declared = steering, steps
+        self.taken, self._is_stepping = 0, False
+
+    def _before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        # A GradScaler leaves it to a fused optimiser to skip a step.
+        if self._is_stepping or getattr(optimizer, "found_inf", None):
+            return None
+        self._is_stepping = True
+        if not self._steering.corrects:
+            return None
+        if closure := kwargs.get("closure"):
+            return args, kwargs | {"closure": partial(self._then_correct, closure)}
+        if len(args) > 1 and callable(args[1]):  # the first is the optimiser itself
+            return (args[0], partial(self._then_correct, args[1]), *args[2:]), kwargs
+        _unscale(optimizer)
+        self._steering.before_step()
+        return None
+
+    def _then_correct(self, closure: Callable[[], object]) -> object:
+        loss = closure()
+        self._steering.before_step()
+        return loss
+
+    def _after(self, *_: object) -> None:
+        if not self._is_stepping:
+            return
+        self._is_stepping = False
+        self.taken += 1
+        # Beta is made to compound over the declared steps, and over more it would diverge.
+        if self.taken <= self._declared:
+            self._steering.after_step()
+
+
+@torch.no_grad()
+def _unscale(optimizer: Optimizer) -> None:
+    """A GradScaler also leaves this to a fused optimiser, too late for a correction."""
+    if (scale := getattr(optimizer, "grad_scale", None)) is None:
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                parameter.grad.div_(scale.to(parameter.device))
+    vars(optimizer)["grad_scale"] = None

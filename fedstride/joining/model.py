@@ -1,0 +1,90 @@
+"""A script's model, as the federation sees it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fedstride.common.errors import FedstrideError
+from fedstride.common.job import Recipe
+from fedstride.common.logs import log
+from fedstride.common.manifest import Manifest
+from fedstride.common.packing import TensorSpec
+from fedstride.common.weights import Weights
+from fedstride.common.weights_file import write_weights
+
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_AVERAGING = ("stride", "fedavg", "fedprox")  # their coordinator treats every tensor as a buffer
+_ADVICE = "A job's weights file should be written by fedstride.save_weights(model, path)"
+
+
+def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """A safetensors file that also says which tensors are trainable, frozen, buffers or tied."""
+    write_weights(weights_of(model), Path(path))
+
+
+def weights_of(model: nn.Module) -> Weights:
+    if not isinstance(model, nn.Module):
+        raise FedstrideError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    kinds = {type(each).__name__ for each in (*model.modules(), *model.parameters())}
+    if kinds & {"DTensor", "FullyShardedDataParallel"}:
+        raise FedstrideError("A sharded model cannot join. Use DistributedDataParallel.")
+    return Weights(_Unwrapped(model))
+
+
+def adopt(weights: Weights, manifest: Manifest, recipe: Recipe) -> None:
+    """Travel by the coordinator's manifest, whose roles and ties may be guesses from a file."""
+    ours, theirs = weights.own.by_name, manifest.by_name
+    averages = recipe.algorithm.name in _AVERAGING and recipe.transport.compression == "none"
+    for name in ours | theirs:
+        own, other = ours.get(name), theirs.get(name)
+        if own and not other and any(alias in theirs for alias in own.names):
+            continue  # the file has this tied tensor under another of its names
+        if not (own and other and _can_travel_as(own, other, averages)):
+            raise FedstrideError(
+                f"This script's model is not the job's: tensor {name} is {own or 'absent'} here, "
+                f"but {other or 'absent'} on the coordinator. {_ADVICE}."
+            )
+    moving = manifest.moving.tensors
+    if wasted := sum(spec.size for spec in moving if ours[spec.name].role == "frozen"):
+        log.warning("%d bytes of frozen parameters travel in every round. %s.", wasted, _ADVICE)
+    weights.manifest = manifest
+
+
+def _can_travel_as(own: TensorSpec, other: TensorSpec, averages: bool) -> bool:
+    """A frozen tensor comes back unchanged, and a worker accelerates only what it trains."""
+    is_alike = (own.dtype, own.shape) == (other.dtype, other.shape)
+    is_safe = own.role in (other.role, "frozen") or (
+        (own.role, other.role) == ("buffer", "trainable") and averages
+    )
+    return is_alike and is_safe and set(other.names) <= set(own.names)
+
+
+class _Unwrapped(nn.Module):
+    """The model under its own names, however DistributedDataParallel and torch.compile wrap it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self._plain = {name: _plain_name(model, name) for name in model.state_dict()}
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        state = self.model.state_dict(*arguments, **options)
+        return {self._plain.get(name, name): tensor for name, tensor in state.items()}
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any
+    ) -> Any:
+        wrapped = {name: state_dict[plain] for name, plain in self._plain.items()}
+        return self.model.load_state_dict(wrapped, *arguments, **options)
+
+
+def _plain_name(model: nn.Module, name: str) -> str:
+    parts, owner = [], model
+    for part in name.split("."):
+        if part != "_orig_mod" and not (part == "module" and isinstance(owner, _PARALLEL)):
+            parts.append(part)
+        owner = getattr(owner, part, owner)
+    return ".".join(parts)

@@ -1,0 +1,128 @@
+"""A script's part of a round, on the script's own thread: score the global, then train from it."""
+
+import operator
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, SupportsIndex, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fedstride.common.blobs import map_file
+from fedstride.common.errors import FedstrideError
+from fedstride.common.logs import log
+from fedstride.common.seeds import derive
+from fedstride.common.site import Site
+from fedstride.joining.engagement import Errand
+from fedstride.joining.hooks import StepHooks
+from fedstride.joining.model import weights_of
+from fedstride.joining.ranks import Ranks
+from fedstride.joining.round import Round
+from fedstride.proto import federation_pb2 as pb
+
+Evaluate: TypeAlias = Callable[[Any], Mapping[str, Tensor | float]]
+
+
+class Script:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        examples: int,
+        steps: int,
+        evaluate: Evaluate | None,
+        test_examples: int | None,
+    ) -> None:
+        weights_of(model)  # so that a model that cannot travel is refused before enrolling
+        _check_optimizer(optimizer, model)
+        if evaluate is not None and not callable(evaluate):
+            raise FedstrideError("join's evaluate must be a function, which is given the model.")
+        self.model, self.hooks, self._evaluate = model, StepHooks(optimizer), evaluate
+        self._examples = self._test_examples = _count("examples", examples, least=0)
+        self._steps = _count("steps", steps, least=min(self._examples, 1))
+        if test_examples is not None:
+            self._test_examples = _count("test_examples", test_examples, least=0)
+        self._has_warned = False
+
+    def play(self, errand: Errand, ranks: Ranks) -> Generator[Round, None, pb.Update]:
+        """Leaves the update's tensors in the model, or with nothing to train, the global."""
+        assignment, weights = errand.assignment, errand.engagement.weights
+        update = pb.Update(ticket=assignment.ticket, manifest_digest=weights.manifest.digest)
+        weights.load(weights.manifest.moving, map_file(errand.inputs.start))
+        if assignment.evaluate and self._evaluate and self._test_examples:
+            update.test.update(_score(self.model, self._evaluate))
+            update.test_examples = self._test_examples
+            weights.refresh()
+            weights.load(weights.manifest.moving, map_file(errand.inputs.start))
+        if assignment.train and self._examples:
+            # Rank 0's, since ranks with different betas would drift apart.
+            steps, round_ = ranks.agree(self._steps), _round(errand, ranks)
+            errand.engagement.steering.begin(assignment, errand.inputs, steps)
+            self.hooks.begin(errand.engagement.steering, steps)
+            yield round_
+            if not errand.is_withdrawn():
+                self._check_steps(round_.number, steps)
+            update.first_loss, update.train_loss = round_.losses.first, round_.losses.mean()
+            update.examples, update.steps = self._examples, steps
+            update.defect = weights.refresh() or ""
+        return update
+
+    def _check_steps(self, number: int, declared: int) -> None:
+        """A few too few is no mistake: a GradScaler skips steps."""
+        taken = self.hooks.taken
+        if self._has_warned or declared / 2 < taken <= declared:
+            return
+        self._has_warned = True
+        log.warning(
+            "round %d: the optimiser took %d steps, but join was told steps=%d, so %s",
+            number,
+            taken,
+            declared,
+            "the rest had no momentum" if taken > declared else "most of the momentum was lost",
+        )
+
+
+def _round(errand: Errand, ranks: Ranks) -> Round:
+    recipe, site = errand.engagement.recipe, errand.engagement.welcome.site
+    number = errand.assignment.ticket.round
+    return Round(
+        number=number,
+        site=Site(site.name, None, site.index, site.count),
+        seed=derive(recipe.seed, "train", number, site.index),
+        lr=recipe.local.lr,
+        options=recipe.options,
+        is_withdrawn=lambda: bool(ranks.agree(errand.is_withdrawn())),
+    )
+
+
+@torch.no_grad()
+def _score(model: nn.Module, evaluate: Evaluate) -> dict[str, float]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        scores = evaluate(model.eval())
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    try:
+        return {str(name): float(value) for name, value in scores.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise FedstrideError(
+            'join\'s evaluate must return one number for each name, as in {"accuracy": 0.9}.'
+        ) from None
+
+
+def _check_optimizer(optimizer: object, model: nn.Module) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise FedstrideError(f"join takes a torch.optim optimiser, not {type(optimizer).__name__}.")
+    stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    if not any(each.requires_grad and id(each) in stepped for each in model.parameters()):
+        raise FedstrideError(
+            "The optimiser given to join holds none of the model's trainable parameters."
+        )
+
+
+def _count(name: str, value: object, least: int) -> int:
+    if not isinstance(value, SupportsIndex) or operator.index(value) < least:
+        shown = value if isinstance(value, (int, float)) else f"a {type(value).__name__}"
+        raise FedstrideError(f"join's {name} accepts a whole number, {least} or more, not {shown}.")
+    return operator.index(value)

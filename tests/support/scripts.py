@@ -1,0 +1,112 @@
+"""Users' own loops, and the federations that they join."""
+
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import fedstride
+from fedstride.common.batches import Batches
+from fedstride.common.randomness import seed_everything
+from tests.support.tasks import Net
+
+CPU = torch.device("cpu")
+
+
+def weights_job(fed, model, rounds, count=1, *, save=fedstride.save_weights, **sections):
+    save(model, fed.folder / "initial.safetensors")
+    fed.job("Net", rounds, count, **sections)
+    _, *rest = (fed.folder / "job.toml").read_text().splitlines()
+    (fed.folder / "job.toml").write_text("\n".join(['weights = "initial.safetensors"', *rest]))
+    return fed
+
+
+def site(fed, name="site-0"):
+    """The options that make `join` this site."""
+    if not (invitation := fed.folder / f"{name}.invite").exists():
+        fed.invite(name)
+    return {"state": fed.folder / name, "invite": invitation}
+
+
+def start(fed, name, function, *arguments, environment=None):
+    """`function` as a script of its own, which finds its options in the environment."""
+    options = {f"FEDSTRIDE_{key.upper()}": str(path) for key, path in site(fed, name).items()}
+    setup = partial(_as_script, function, arguments)
+    return fed.command("script", setup=setup, environment=options | (environment or {}))
+
+
+def _as_script(function, arguments):
+    torch.set_num_threads(1)
+    function(*arguments)
+    sys.exit()
+
+
+def wait_while_held(name, number):
+    """For `Federation.hold`."""
+    if (hold := Path(f"hold-{name}-{number}")).exists():
+        hold.write_text("reached")
+    while hold.exists():
+        time.sleep(0.01)
+
+
+def net_script(index):
+    """What the Net task does at this site, as a loop."""
+    task, place = Net(), fedstride.Site(f"site-{index}", None, index, 2)
+    model = task.model()
+    optimizer = task.optimizer(list(model.parameters()), 0.05)
+    seed_everything(0, "data", index)
+    train = Batches(task.train_data(place), 32, CPU, shuffle=True, no_lone_example=True)
+    for round_ in fedstride.join(model, optimizer, examples=train.examples, steps=len(train)):
+        seed_everything(0, "train", round_.number, index)
+        assert torch.initial_seed() == round_.seed
+        optimizer.state.clear()
+        for batch in train:
+            optimizer.zero_grad()
+            loss = task.loss(model, batch)
+            loss.backward()
+            optimizer.step()
+            round_.report(loss, len(batch[0]))
+            wait_while_held(round_.site.name, round_.number)
+    fedstride.save_weights(model, f"ended-{index}.safetensors")
+
+
+class Point(nn.Module):
+    """Each step of SGD at the rate 1 adds 1 to w."""
+
+    def __init__(self, w=0.0):
+        super().__init__()
+        self.w = nn.Parameter(torch.tensor([w], dtype=torch.float64))
+
+    def forward(self):
+        return -self.w.sum()
+
+
+def climber(model=None):
+    """A model, its optimiser, and a function that takes one step."""
+    model = model or Point(-99.0)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+
+    def step():
+        optimizer.zero_grad()
+        (loss := model()).backward()
+        optimizer.step()
+        return loss
+
+    return model, optimizer, step
+
+
+def climb(fed, **options):
+    """One step a round, in this process. Returns w at the start of each, and then at the end."""
+    model, optimizer, step = climber()
+    seen = []
+    for _ in fedstride.join(model, optimizer, examples=1, steps=1, **site(fed), **options):
+        seen.append(model.w.item())
+        step()
+    return [*seen, model.w.item()]
+
+
+# w becomes (w + 1) + 0.8 * (w + 1 - the w before): 1, 2 + 0.8 * 2, 4.6 + 0.8 * 3.6.
+CLIMB = [0, 1, 3.6, 7.48]

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 from torch.optim import Optimizer
 
-from fedstride.cli.train import _read_invitation
+from fedstride.cli.work import _read_invitation
 from fedstride.common.address import Address
 from fedstride.common.errors import FedstrideError
 from fedstride.joining.follower import follow

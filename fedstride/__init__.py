@@ -8,18 +8,33 @@ from fedstride.common.site import Site
 
 if TYPE_CHECKING:
     from fedstride import partition
+    from fedstride.api.calls import run, simulate
     from fedstride.common.algorithm import Algorithm
+    from fedstride.common.errors import FedstrideError
     from fedstride.common.task import Task
     from fedstride.joining.api import join
     from fedstride.joining.model import save_weights
 
-__all__ = ["Algorithm", "Site", "Task", "join", "partition", "save_weights"]
+__all__ = [
+    "Algorithm",
+    "FedstrideError",
+    "Site",
+    "Task",
+    "join",
+    "partition",
+    "run",
+    "save_weights",
+    "simulate",
+]
 _HOMES = {
     "Algorithm": "fedstride.common.algorithm:Algorithm",
+    "FedstrideError": "fedstride.common.errors:FedstrideError",
     "Task": "fedstride.common.task:Task",
     "join": "fedstride.joining.api:join",
     "partition": "fedstride.partition:",
+    "run": "fedstride.api.calls:run",
     "save_weights": "fedstride.joining.model:save_weights",
+    "simulate": "fedstride.api.calls:simulate",
 }
 
 # gRPC reads these when it is imported. Its fork handlers crash DataLoader processes, and its own

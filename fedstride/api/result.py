@@ -1,0 +1,82 @@
+"""Reads a finished run back into the caller's process, and changes nothing else there."""
+
+import json
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from fedstride.api import carried
+from fedstride.common.errors import FedstrideError
+from fedstride.common.job import Job, split_name
+from fedstride.common.loading import build, find_task
+from fedstride.coordinator.layout import CoordinatorState
+from fedstride.coordinator.status import read_status
+
+_borrowed: list[str] = []  # the modules that the last call imported from beside its task's file
+
+
+class Result(NamedTuple):
+    model: torch.nn.Module
+    """The task's own, in evaluation mode."""
+    history: list[dict[str, Any]]
+    """The lines of metrics.jsonl, from round 1."""
+
+
+def read_result(job: Job, classes: dict[str, type], folder: Path, path: Path) -> Result:
+    state = CoordinatorState(path)
+    if (status := read_status(state)).state != "done":  # as after a task's own sys.exit()
+        raise FedstrideError(
+            f"The run's process exited after round {status.round} of {job.rounds}, with no error."
+        )
+    source, name = split_name(job.task)
+    with _keeping_generators(), _importing_afresh((folder / source).resolve().parent):
+        task = classes[name] if source == carried.__name__ else find_task(job.task, folder)
+        _, model = build(task, job)
+    try:
+        model.load_state_dict(load_file(state.model))
+    except RuntimeError as error:
+        raise FedstrideError(
+            f"The run is done, but {state.model} does not fit the model that {name} builds in this "
+            f"process. If its file has changed since it was imported, reload it. {error}"
+        ) from None
+    return Result(model.eval(), list(map(json.loads, state.metrics.read_bytes().splitlines())))
+
+
+@contextmanager
+def _keeping_generators() -> Iterator[None]:
+    """Building the model seeds them."""
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    try:
+        with torch.random.fork_rng(range(gpus)):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
+def _importing_afresh(folder: Path) -> Iterator[None]:
+    """A task's files may have been edited since the last call, or share names with another's."""
+    while _borrowed:
+        sys.modules.pop(_borrowed.pop(), None)
+    known, search_path = set(sys.modules), list(sys.path)
+    try:
+        yield
+    finally:
+        sys.path[:] = search_path
+        _borrowed.extend(name for name in set(sys.modules) - known if _is_beside(name, folder))
+
+
+def _is_beside(name: str, folder: Path) -> bool:
+    """Not merely below it, where a virtual environment may be."""
+    file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+    package = name.partition(".")[0]
+    return package != "fedstride" and (file.parent == folder or folder / package in file.parents)

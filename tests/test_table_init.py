@@ -55,8 +55,8 @@ def test_the_job_has_ranges_and_categories_and_nothing_of_one_row(init, tmp_path
     job = init(patients())
     assert options(job)["columns"] == {
         "outcome": {"categories": ["ill", "well"]},
-        "age": {"range": [25, 60]},  # the fifth from each end are 27 and 57
-        "dose": {"range": [0, 1000], "scale": "log"},  # 1.5 ** 2 and 1.5 ** 17 = 985
+        "age": {"range": [15, 70]},  # the fifth from each end are 27 and 57, the tenth 32 and 52
+        "dose": {"range": [0, 1600], "scale": "log"},  # 1.5 ** 17 = 985, and half of the width more
         "seen": {"dates": ["2023-01-01", "2024-01-01"]},
         "smoker": {"categories": [0, 1]},
         "town": {"categories": ["Aarau", "Bern"]},
@@ -67,7 +67,7 @@ def test_the_job_has_ranges_and_categories_and_nothing_of_one_row(init, tmp_path
 
 
 def test_a_bound_is_not_one_row_s_own_value(init):
-    table = patients().assign(age=[20, 21, 22, 23, 30] + [40] * 30 + [60] * 5)
+    table = patients().assign(age=[20, 21, 22, 23, 30] + [31] * 30 + [60] * 5)
     assert options(init(table))["columns"]["age"] == {"range": [25, 60]}
 
 
@@ -80,7 +80,7 @@ def test_another_export_of_the_sample_gives_the_same_job(init):
     [
         ([1, 2, 3, 4] * 10, [], {"categories": [1, 2, 3, 4]}),
         ([1, 2, 3, 4] * 10, ["--kind", "regression"], {"range": [1, 4]}),
-        ([row / 4 + 0.1 for row in ROWS], [], {"range": [1, 9]}),  # from 1.1 and 8.85
+        ([row / 4 + 0.1 for row in ROWS], [], {"range": [0, 12]}),  # 1.1 and 8.85, each ± 2.5
         ([0.5, 1.5] * 20, ["--kind", "classification"], {"categories": ["0.5", "1.5"]}),
     ],
 )
@@ -92,14 +92,14 @@ def test_the_label_decides_the_kind(init, values, arguments, column):
 def test_a_rare_class_is_not_named_and_its_rows_are_skipped(init):
     job = init(patients().assign(outcome=["well", "ill"] * 19 + ["ill", "plague"]))
     assert "plague" not in job
-    assert options(job)["other_labels"] == "skip"
+    assert options(job)["skip_rare_labels"]
 
 
 def test_a_header_can_be_given_and_a_column_kept(init):
     table, names = patients()[["ticket", "outcome"]], ['T "1"', "outcome"]
     job = init(table, "--header", ",".join(names), "--keep", names[0], header=False)
     assert options(job)["header"] == names
-    assert options(job)["columns"][names[0]] == {"range": [7000, 7040]}
+    assert options(job)["columns"][names[0]] == {"range": [6995, 7050]}
 
 
 @pytest.mark.parametrize(

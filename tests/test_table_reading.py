@@ -164,6 +164,12 @@ def test_a_workbook_s_own_numbers_are_never_in_doubt(read):
     assert read(content.getvalue())[0][:2, 0] == pytest.approx([-0.499383, 0.50025])
 
 
+def test_a_class_that_is_common_at_a_site_is_not_skipped(read):
+    assert read(CLEAN + "Bern,,,maybe\n" * 4, skip_rare_labels=True)[1].tolist() == ILL
+    with pytest.raises(FedstrideError, match=r"row 6 \(and 4 more rows\), column 'ill': 'maybe'"):
+        read(CLEAN + "Bern,,,maybe\n" * 5, skip_rare_labels=True)
+
+
 def test_a_merged_cell_counts_for_each_of_its_rows(read):
     with pd.ExcelWriter(content := io.BytesIO(), engine="xlsxwriter") as book:
         typed().to_excel(book, index=False)
@@ -192,7 +198,7 @@ def test_the_job_s_own_marks_spellings_and_optional_columns(read):
         "ill": {"categories": [["well", 0], ["ill", 1, 2]]},
     }
     text = "a,b,c,ill\n-9.0,1,NA,0.0\nN.D.,10000,eu,2\n5,1,?,Ill\n5,1,EU,7\n"
-    inputs, labels = read(text, columns, other_labels="skip")
+    inputs, labels = read(text, columns, skip_rare_labels=True)
     expected = [[math.nan, math.nan, 0], [-1, 1, -1], [math.nan] * 3, [0, 1, math.nan]]
     np.testing.assert_allclose(inputs[:, [0, 1, 2, 6]].T, expected, atol=1e-6)
     assert labels.tolist() == [0, 1, 1]

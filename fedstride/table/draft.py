@@ -10,12 +10,13 @@ from pathlib import Path
 from fedstride.common import limits
 from fedstride.common.logs import listing, plain
 from fedstride.common.values import to_table
+from fedstride.table.cells import Cells
 from fedstride.table.errors import TableError
-from fedstride.table.rows import Rows, read_rows
+from fedstride.table.rows import read_rows
 from fedstride.table.schema import Column, Schema
-from fedstride.table.spelling import name_key
-from fedstride.table.survey import CROWD, LeftOut, describe_feature, describe_label
-from fedstride.table.values import positions
+from fedstride.table.spelling import name_key, tidy
+from fedstride.table.survey import LeftOut, describe_feature, describe_label
+from fedstride.table.values import CROWD, positions
 
 _LARGE = 2000  # rows, from which a site has more to learn in a round
 _TEMPLATE = """\
@@ -47,15 +48,22 @@ class Draft:
     schema: Schema
     left_out: dict[str, str]
     """Column to reason."""
+    rare_classes: list[str]
+    """For the author's screen, and not for the job."""
     size: int
 
     def summary(self) -> list[str]:
         schema = self.schema
         classes = len(schema.target.names)
         aim = f"one of {classes} classes" if classes else "a number"
+        rare = (
+            f"These classes are too rare in the sample to be named: {listing(self.rare_classes)}. "
+            "Add to the job those that it should learn."
+        )
         return [
             f"Predicts {schema.label}, {aim}, from {listing(list(schema.features))}.",
             *(f"{name} is left out: {why}." for name, why in self.left_out.items()),
+            *([rare] if self.rare_classes else []),
         ]
 
     def to_toml(self) -> str:
@@ -102,8 +110,9 @@ def draft_job(
         raise TableError(f"{source} has no column to learn from.{reasons}")
     options: dict[str, object] = {"label": label, "test_share": 0.2}
     options |= {"header": list(header)} if header else {}
-    options |= {"other_labels": "skip"} if _has_rare_classes(rows, label, columns[label]) else {}
-    draft = Draft(Schema.model_validate(options | {"columns": columns}), left_out, len(rows))
+    rare = _rare_classes(rows.column(label), columns[label])
+    options |= {"skip_rare_labels": True} if rare else {}
+    draft = Draft(Schema.model_validate(options | {"columns": columns}), left_out, rare, len(rows))
     sent = draft.schema.model_dump(mode="json", exclude_defaults=True)
     if to_table(sent).ByteSize() > limits.OPTIONS_BYTES:
         raise TableError(
@@ -113,8 +122,12 @@ def draft_job(
     return draft
 
 
-def _has_rare_classes(rows: Rows, label: str, column: Column) -> bool:
-    return bool(column.categories and positions(rows.column(label), column)[1].any())
+def _rare_classes(cells: Cells, label: Column) -> list[str]:
+    if not label.categories:
+        return []
+    return sorted(
+        {tidy(cells.distinct[at]) for at in positions(cells, label)[1].nonzero()[0].tolist()}
+    )
 
 
 def _key(name: str) -> str:

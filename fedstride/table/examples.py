@@ -19,8 +19,7 @@ _LOG_FLOOR = 1000  # a log scale turns linear this far below its range's largest
 def read_examples(path: Path, schema: Schema) -> tuple[NDArray[np.float32], Floats]:
     """The inputs and the label of each row that has a label."""
     rows = read_rows(path, list(schema.columns), *filter(None, [schema.header]))
-    skip_others = schema.other_labels == "skip"
-    labels = read_label(rows, schema.label, schema.target, skip_others=skip_others)
+    labels = read_label(rows, schema.label, schema.target, skip_rare=schema.skip_rare_labels)
     has_label, source = ~np.isnan(labels), rows.sheet.source
     if not has_label.any():
         raise TableError(f"{source} has no row with a label in column {schema.label!r}.")

@@ -72,7 +72,7 @@ class Schema(_Strict):
     label: str
     columns: dict[str, Column]
     header: list[str] | None = None
-    other_labels: Literal["stop", "skip"] = "stop"
+    skip_rare_labels: bool = False
     test_share: float = Field(0.2, ge=0, lt=1)
     hidden: list[Annotated[int, Field(ge=1, le=4096)]] = [64, 64]
     penalty: float = Field(1.0, ge=0)

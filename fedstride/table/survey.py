@@ -13,11 +13,10 @@ from fedstride.table.cells import Cells, Floats
 from fedstride.table.rows import Rows
 from fedstride.table.schema import Column, Value
 from fedstride.table.spelling import is_missing, is_no_quantity, tidy, value_key
-from fedstride.table.values import quantities
+from fedstride.table.values import CROWD, quantities
 
-CROWD = 5  # whatever a job says is true of at least so many rows
 MOST_CATEGORIES = 100
-MOST_NUMBERED_CLASSES = 10
+_FEW = 10  # distinct numbers, which may be codes
 _LONGEST_CATEGORY = 80
 _TRIED = 1000  # distinct cells that decide a column's kind
 _IDENTIFYING = re.compile(
@@ -48,9 +47,10 @@ def describe_feature(rows: Rows, name: str, *, keep: bool) -> Column:
         raise LeftOut("numbered like an identifier")
     if np.isin(values, (0, 1)).all():
         return _categories(cells)
-    ends = _range(values)
-    is_skewed = ends[0] >= 0 and np.median(values) - ends[0] < (ends[1] - ends[0]) / 8
-    return Column(range=ends, scale="log" if is_skewed else "linear")
+    low, high = _range(values)
+    spans_magnitudes = 0 <= low < high / 10 and len(np.unique(values)) > _FEW
+    is_skewed = spans_magnitudes and np.median(values) - low < (high - low) / 8
+    return Column(range=[low, high], scale="log" if is_skewed else "linear")
 
 
 def describe_label(rows: Rows, name: str, kind: str | None) -> Column:
@@ -60,7 +60,7 @@ def describe_label(rows: Rows, name: str, kind: str | None) -> Column:
         raise LeftOut("dates, where a label is a number or a class")
     if kind == "regression" or (usual and not kind):
         values = _known(cells, _NUMBERS, rows)
-        are_classes = (values % 1 == 0).all() and len(np.unique(values)) <= MOST_NUMBERED_CLASSES
+        are_classes = (values % 1 == 0).all() and len(np.unique(values)) <= _FEW
         if kind or not are_classes:
             return Column(range=_range(values))
     column = _categories(cells)
@@ -82,7 +82,7 @@ def _kind(cells: Cells) -> Column | None:
     for kind, fits in ((_NUMBERS, numbers.is_number), (_DATES, dates.looks_like_a_date)):
         fitting = [count for cell, count in tried if fits(cell) and type(cell) is not bool]
         # A few codes such as 1, 2, 3 and "3+" are categories.
-        is_varied = len(fitting) > 10 or 0 < len(fitting) == len(tried)
+        is_varied = len(fitting) > _FEW or 0 < len(fitting) == len(tried)
         if is_varied and sum(fitting) >= 0.8 * sum(count for _, count in tried):
             return kind
     return None
@@ -112,18 +112,19 @@ def _inner_ends(values: Floats) -> tuple[float, float]:
 
 
 def _range(values: Floats) -> list[float]:
+    """The inner ends, carried on as the values before them thin out, then rounded outward."""
     low, high = _inner_ends(values)
-    power = math.floor(math.log10((high - low) / 8))
-    step = next(
-        each * 10.0**power for each in (1, 2, 5, 10) if each * 10.0**power * 8 >= high - low
-    )
+    width = high - low
+    power = math.floor(math.log10(width / 8))
+    step = next(each * 10.0**power for each in (1, 2, 5, 10) if each * 10.0**power * 8 >= width)
 
-    def outward(end: float, direction: int) -> float:
-        steps = direction * math.ceil(round(direction * end / step, 9))
-        is_one_rows = math.isclose(steps * step, end) and (values == end).sum() < CROWD
-        return round((steps + direction * is_one_rows) * step, 1 - power)
+    def outward(end: float, inner: float, direction: int) -> float:
+        if (values == end).sum() < CROWD:  # else it is a floor or a ceiling, and no one row's
+            end += direction * max(min(2 * abs(end - inner), width / 2), step / 100)
+        return round(direction * math.ceil(round(direction * end / step, 9)) * step, 1 - power)
 
-    return [max(outward(low, -1), 0) if low >= 0 else outward(low, -1), outward(high, 1)]
+    bottom, top = outward(low, values[2 * CROWD - 1], -1), outward(high, values[-2 * CROWD], 1)
+    return [max(bottom, 0) if low >= 0 else bottom, top]
 
 
 def _categories(cells: Cells) -> Column:

@@ -11,6 +11,8 @@ from fedstride.table.rows import Rows
 from fedstride.table.schema import Column
 from fedstride.table.spelling import is_missing, is_no_quantity, value_key
 
+CROWD = 5  # whatever a job says rests on at least so many rows
+_RARE_SHARE = 0.02
 _FROM_1970 = date(1970, 1, 1).toordinal()
 
 
@@ -66,7 +68,7 @@ def read_feature(rows: Rows, name: str, column: Column) -> Floats:
     return cells.by_row(values)
 
 
-def read_label(rows: Rows, name: str, column: Column, *, skip_others: bool) -> Floats:
+def read_label(rows: Rows, name: str, column: Column, *, skip_rare: bool) -> Floats:
     cells = rows.column(name)
     if not column.categories:
         values = quantities(cells, column, rows)
@@ -74,10 +76,12 @@ def read_label(rows: Rows, name: str, column: Column, *, skip_others: bool) -> F
         return cells.by_row(values)
     values, unlisted = positions(cells, column)
     cause = f"is none of the job's classes ({listing(list(map(repr, column.names)))})"
-    if not skip_others:
-        cells.refuse(unlisted, f"{cause}. Correct it, or add it to the label's categories.")
-    elif unlisted.any():
-        log.warning("%s", cells.describe(unlisted, f"{cause}, so is skipped"))
+    # A class that was rare in the sample may be common here, and the model must not miss it.
+    is_common = cells.counts >= max(CROWD, _RARE_SHARE * len(rows))
+    refused = unlisted & is_common if skip_rare else unlisted
+    cells.refuse(refused, f"{cause}. Correct it, or add it to the label's categories.")
+    if unlisted.any():
+        log.warning("%s", cells.describe(unlisted, f"{cause}, so counts as missing"))
     return cells.by_row(values)
 
 

@@ -113,8 +113,9 @@ def test_the_algorithm_acts_once_on_each_step(fed, way, algorithm):
     loop = Loop(model, way)
     if way == "compiled":
         loop.optimizer.step = torch.compile(loop.optimizer.step, backend="eager")
-    for _ in fedstride.join(model, loop.optimizer, examples=4, steps=STEPS, **site(fed)):
-        loop.round()
+    for round_ in fedstride.join(model, loop.optimizer, examples=4, steps=STEPS, **site(fed)):
+        with torch.compiler.set_stance("fail_on_recompile" if round_.number > 1 else "default"):
+            loop.round()
     coordinator.succeeds()
     by_hand(Loop(twin, way), algorithm)
     torch.testing.assert_close(fed.model(), dict(twin.state_dict()), atol=1e-4, rtol=0)

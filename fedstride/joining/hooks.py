@@ -23,11 +23,10 @@ class StepHooks:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        """Once for all rounds, and hidden from torch.compile, so that nothing compiles again."""
-        before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
+        """Once for all rounds, so that a compiled step is not compiled again."""
         with (
-            self.optimizer.register_step_pre_hook(before),
-            self.optimizer.register_step_post_hook(after),
+            self.optimizer.register_step_pre_hook(_uncompiled(self._before)),
+            self.optimizer.register_step_post_hook(_uncompiled(self._after)),
         ):
             yield
 
@@ -65,6 +64,12 @@ class StepHooks:
         # Beta is made to compound over the declared steps, and over more it would diverge.
         if self.taken <= self._declared:
             self._steering.after_step()
+
+
+def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Hiding a hook from torch.compile costs twice what the hook does, so only when it looks."""
+    hidden = torch.compiler.disable(hook)
+    return lambda *given: hidden(*given) if torch.compiler.is_compiling() else hook(*given)
 
 
 @torch.no_grad()

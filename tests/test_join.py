@@ -118,6 +118,14 @@ def test_losses_and_scores_reach_the_coordinator_and_can_stop_the_run(fed):
     assert model.w.item() == pytest.approx(3.6)
 
 
+def test_with_no_test_scores_the_training_loss_can_stop_the_run(fed):
+    weights_job(fed, Point(), 9, stop={"target": 1.5}).coordinator()
+    model, optimizer, step = climber()
+    for round_ in fedstride.join(model, optimizer, examples=1, steps=1, **site(fed)):
+        round_.report(step() + 2)
+    assert [line["train_loss"] for line in fed.lines()] == [2, 1]
+
+
 def test_leaving_the_loop_gives_back_everything_and_loses_nothing(fed):
     coordinator = weights_job(fed, Point(), 3).coordinator()
     model, optimizer, step = climber()

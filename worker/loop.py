@@ -113,4 +113,6 @@ def _report(update: pb.Update, verdict: pb.Verdict, seconds: float) -> None:
         loss, examples = update.train_loss, update.examples
         fields = {"round": number, "train_loss": loss, "examples": examples, "seconds": seconds}
         text = "round %(round)d: loss %(train_loss).4g on %(examples)d examples, %(seconds).2f s"
+        if not (loss or update.first_loss):  # a script may give none
+            text = "round %(round)d: %(examples)d examples, %(seconds).2f s"
         log.info(text, fields, extra={"fields": fields})

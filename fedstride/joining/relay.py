@@ -13,8 +13,11 @@ from torch import nn
 from fedstride.joining.engagement import Errand, ScriptEngagement
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.loop import Worker
-from fedstride.worker.orders import Withdrawn
 from fedstride.worker.steering import Inputs, Steering
+
+
+class _Stop(Exception):
+    """Ends the worker's thread, whether it waits for the coordinator or for the script."""
 
 
 class Relay:
@@ -32,8 +35,8 @@ class Relay:
         try:
             yield
         finally:
-            worker.link.orders.fail(Withdrawn())
-            self.answer(Withdrawn())
+            worker.link.orders.fail(_Stop())
+            self.answer(_Stop())
             thread.join()
 
     def errands(self) -> Iterator[Errand]:

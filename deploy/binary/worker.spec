@@ -47,13 +47,19 @@ def is_needed(entry):
     return not (name.startswith(TORCH_BALLAST) or name.endswith(TORCH_FIXTURES))
 
 
-packages = ["fedstride.common", "fedstride.tasks", "fedstride.worker", "numpy", "safetensors"]
+OURS = ["algorithms", "common", "partition", "table", "tasks", "worker"]
+# For CSV and xlsx tables. Parquet takes pyarrow, which is too large to give to every site.
+TABLE_LIBRARIES = ["chardet", "clevercsv", "pandas", "python_calamine"]
+
+packages = [*(f"fedstride.{name}" for name in OURS), "chardet", "numpy", "safetensors"]
 analysis = Analysis(
     [str(Path(SPECPATH, "main.py"))],
     # PyInstaller's own hook takes all of torch.
     hiddenimports=[*standard_library(), *(m for name in packages + EXTRAS for m in whole(name))],
     datas=[
         *copy_metadata("fedstride", recursive=True),  # the version, and the libraries' licences
+        *(file for name in TABLE_LIBRARIES for file in copy_metadata(name, recursive=True)),
+        *collect_data_files("chardet"),
         *(file for name in ["fedstride.tasks", *EXTRAS] for file in collect_data_files(name)),
     ],
     excludes=[*(LEFT_OUT - {"distutils"}), "fedstride.coordinator"],

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from shutil import which
 
+import pandas as pd
 import pytest
 
 ADDRESS = "192.0.2.1:7600"  # reserved for documentation, and routed only between the namespaces
@@ -70,6 +71,21 @@ class Ordinary(fedstride.Task):
             Squares(site.index), batch_size=8, shuffle=True, num_workers=2,
             multiprocessing_context=["fork", "spawn"][site.index],
         )
+"""
+
+TABLE_JOB = """
+task = "fedstride.table:Table"
+rounds = 2
+workers.count = 2
+local = { steps = 20, lr = 0.01 }
+algorithm.name = "fedprox"  # found by name, so no analysis of imports sees it
+
+[options]
+label = "ill"
+columns.ill.categories = ["no", "yes"]
+columns.city.categories = ["Genève", "Zürich"]
+columns.dose.range = [0, 2]
+columns.seen.dates = ["2024-01-01", "2025-01-01"]
 """
 
 
@@ -175,6 +191,26 @@ def test_it_trains_an_ordinary_task_as_python_does(hosts, bundle, worker, tmp_pa
     borrowed = {path.name for path in libraries if not path.is_relative_to(bundle)}
     glibc = ("ld-", "libc.", "libdl.", "libm.", "libnss_", "libpthread.", "librt.", "libutil.")
     assert not [name for name in borrowed if not name.startswith(glibc)]
+
+
+def test_it_trains_on_csv_and_xlsx_tables(bundle, fed):
+    cities = ["Zürich", "Genève"] * 50
+    table = pd.DataFrame({"city": cities, "dose": 1.5, "seen": "31.01.2024", "ill": [0, 1] * 50})
+    table.to_csv(fed.folder / "a.csv", index=False, sep=";", decimal=",", encoding="cp1252")
+    table.to_excel(fed.folder / "b.xlsx", index=False)
+    (fed.folder / "job.toml").write_text(TABLE_JOB)
+    hub, workers = fed.coordinator(), []
+    with ExitStack() as stack:
+        for name, file in {"a": "a.csv", "b": "b.xlsx"}.items():
+            fed.invite(name)
+            command = [bundle / "fedstride", "worker", "--task", "fedstride.table:Table"]
+            command += ["--state", name, "--invite", f"{name}.invite", "--data", file]
+            workers.append(subprocess.Popen(command, cwd=fed.folder, env={}))
+            stack.callback(workers[-1].kill)
+        assert [process.wait(PATIENCE) for process in workers] == [0, 0]
+    hub.succeeds()
+    last = fed.lines()[-1]
+    assert (sorted(last["workers"]), last["test"]["accuracy"]) == (["a", "b"], 1)
 
 
 def test_a_missing_import_is_named_plainly(worker, tmp_path):

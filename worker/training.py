@@ -18,7 +18,7 @@ from fedstride.common.job import Recipe
 from fedstride.common.logs import log
 from fedstride.common.randomness import seed_everything
 from fedstride.common.site import Site
-from fedstride.common.task import Task
+from fedstride.common.task import Task, overrides
 from fedstride.common.weights import Weights
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.steering import Inputs, Steering
@@ -83,7 +83,8 @@ class Trainer:
         """The first batch's loss, and the mean loss."""
         self._model.train()
         parameters = [each for each in self._model.parameters() if each.requires_grad]
-        optimizer = self._task.optimizer(parameters, self._recipe.local.lr)
+        new = self._task.optimizer if overrides(self._task, "optimizer") else _PlainSGD
+        optimizer = new(parameters, self._recipe.local.lr)
         losses = Losses()
         for batch in batches:
             losses.add(self._step(optimizer, batch, steering), count_examples(batch) or 1)
@@ -91,7 +92,9 @@ class Trainer:
         self._model.zero_grad()
         return losses.first, losses.mean()
 
-    def _step(self, optimizer: torch.optim.Optimizer, batch: Any, steering: Steering) -> Tensor:
+    def _step(
+        self, optimizer: "torch.optim.Optimizer | _PlainSGD", batch: Any, steering: Steering
+    ) -> Tensor:
         def backward() -> Tensor:
             optimizer.zero_grad()
             loss = self._task.loss(self._model, batch)
@@ -113,6 +116,23 @@ class Trainer:
                 yield batch
             if is_empty:
                 raise FedstrideError("The task's training data has a length, but gave no batch.")
+
+
+class _PlainSGD:
+    """The default optimiser's own arithmetic. torch.optim's wrappers cost as much again."""
+
+    def __init__(self, parameters: list[torch.nn.Parameter], lr: float) -> None:
+        self._parameters, self._lr = parameters, lr
+
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def step(self) -> None:
+        with torch.set_grad_enabled(False):
+            for parameter in self._parameters:
+                if parameter.grad is not None:
+                    parameter.add_(parameter.grad, alpha=-self._lr)
 
 
 class Losses:

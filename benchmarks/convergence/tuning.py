@@ -1,0 +1,117 @@
+"""Gives every method the same search, with the same budget, on a seed that is never reported."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from benchmarks.convergence.trials import Curve, Setting, trial
+
+TRIALS = 8
+SEED = 100
+Keys = dict[str, Any]
+
+
+class Axis(NamedTuple):
+    values: Sequence[Any]
+    first: Any
+
+
+class Method(NamedTuple):
+    keys: Keys
+    axes: Mapping[str, Axis] = {}
+    """What is tuned besides the learning rate."""
+    first_rate: float = 1.0
+    """As a share of FedAvg's tuned one."""
+
+
+_ADAPTIVE = {
+    "algorithm.lr": Axis((0.003, 0.01, 0.02, 0.04, 0.1), 0.02),
+    "algorithm.momentum": Axis((0.0, 0.5, 0.8, 0.9), 0.8),
+}
+_MOMENTA = 0.5, 0.7, 0.8, 0.9, 0.95
+METHODS = {
+    "fedavg": Method({"algorithm.name": "fedavg"}),
+    "local momentum": Method(
+        {"algorithm.name": "fedavg"}, {"options.local_momentum": Axis(_MOMENTA, 0.7)}
+    ),
+    "fedprox": Method(
+        {"algorithm.name": "fedprox"}, {"algorithm.mu": Axis((0.001, 0.01, 0.1), 0.01)}
+    ),
+    "fedavgm": Method(
+        {"algorithm.name": "fedavgm"},
+        {
+            "algorithm.momentum": Axis(_MOMENTA, 0.8),
+            "algorithm.nesterov": Axis((False, True), True),
+        },
+        0.5,
+    ),
+    "fedadam": Method({"algorithm.name": "fedadam"}, _ADAPTIVE, 0.5),
+    "fedyogi": Method({"algorithm.name": "fedyogi"}, _ADAPTIVE, 0.5),
+    "scaffold": Method(
+        {"algorithm.name": "scaffold"}, {"algorithm.lr": Axis((1.0, 1.5, 2.0), 1.0)}, 0.5
+    ),
+    "fedacg": Method(
+        {"algorithm.name": "fedacg"},
+        {
+            "algorithm.momentum": Axis((0.5, 0.7, 0.85, 0.9, 0.95), 0.85),
+            "algorithm.mu": Axis((0.001, 0.01, 0.1), 0.01),
+        },
+        0.5,
+    ),
+    "stride": Method({"algorithm.name": "stride"}, {}, 0.5),
+    "stride-plus": Method({"algorithm.name": "stride-plus"}, {}, 0.5),
+}
+RIVALS = [name for name in METHODS if not name.startswith("stride")]
+
+
+def peak(curve: Curve, setting: Setting) -> float:
+    return max(curve.smoothed(setting.rounds), default=-math.inf)
+
+
+def tuned(setting: Setting, name: str) -> Keys:
+    """FedAvg is tuned to get as far as it can, and every other method to get there soonest."""
+
+    def curve(keys: Keys, *limits: float) -> Curve:
+        return trial(setting.job(keys, SEED, "validation"), setting.metric, *limits)
+
+    if name == "fedavg":
+        return _search(METHODS[name], setting.rate, lambda keys, _: (-peak(curve(keys), setting),))
+    fedavg = tuned(setting, "fedavg")
+    target = peak(curve(fedavg), setting)
+
+    def cost(keys: Keys, to_beat: float) -> tuple[float, ...]:
+        run = curve(keys, target, to_beat)
+        rounds = run.rounds_to(target, setting.rounds)
+        return rounds, -peak(run, setting) if rounds == math.inf else 0
+
+    return _search(METHODS[name], fedavg["local.lr"] * METHODS[name].first_rate, cost)
+
+
+def _search(method: Method, rate: float, cost: Callable[[Keys, float], tuple[float, ...]]) -> Keys:
+    """Walks each axis in turn while that helps. Trials left over go to finer learning rates."""
+    best = method.keys | {key: axis.first for key, axis in method.axes.items()}
+    best["local.lr"] = rate = _on_grid(rate)
+    tried, least = [best], cost(best, math.inf)
+
+    def walk(key: str, following: Callable[[Any], Any]) -> None:
+        nonlocal best, least
+        while len(tried) < TRIALS and (value := following(best[key])) is not None:
+            if (keys := best | {key: value}) in tried:
+                return
+            tried.append(keys)
+            if not (found := cost(keys, least[0])) < least:
+                return
+            best, least = keys, found
+
+    for factor in (2, math.sqrt(2)):
+        for change in (factor, 1 / factor):
+            walk("local.lr", lambda rate, change=change: _on_grid(rate * change))
+        for key, (values, _) in method.axes.items():
+            walk(key, dict(zip(values, values[1:], strict=False)).get)
+            walk(key, dict(zip(values[1:], values, strict=False)).get)
+    return best
+
+
+def _on_grid(rate: float) -> float:
+    """The nearest 0.1 times a power of the square root of 2."""
+    return float(f"{0.1 * 2 ** (round(2 * math.log2(rate / 0.1)) / 2):.3g}")

@@ -62,11 +62,10 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 class Contributor(NamedTuple):
-    """A site whose update counts. Under differential privacy it has 1 example and 0 steps."""
+    """A site whose update counts."""
 
     examples: int
     steps: int
-    gap: int
 
 
 @dataclass(frozen=True)
@@ -76,8 +75,11 @@ class GlobalRound:
     number: int
     local_lr: float
     contributors: Sequence[Contributor]
+    """None are listed under privacy.per_site."""
     federation_examples: float
     """Of all sites; one that has not answered yet is taken to be of the mean size."""
+    turnout: float
+    """The share of the sites that took part."""
 
 
 @dataclass

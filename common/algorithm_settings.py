@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from fedstride.common.sections import FRACTION, OPTIONS, POSITIVE, Options, Section, any_case
 
@@ -50,16 +50,23 @@ class AlgorithmSettings(Section):
     tau: float | None = Field(None, gt=0, description=POSITIVE)
     options: Options = Field({}, description=OPTIONS)
     average: bool | None = Field(None, description="true or false")
-    aggregate: Annotated[Literal["mean"], any_case] = Field("mean", description='"mean"')
+    aggregate: Annotated[Literal["mean", "median", "trimmed-mean"], any_case] = Field(
+        "mean", description='"mean", "median" or "trimmed-mean"'
+    )
+    trim: float = Field(0.2, gt=0, lt=0.5, description="a number above 0 and below 0.5")
+    norm_bound: Annotated[PositiveFloat | Literal["median"] | None, any_case] = Field(
+        None, description=f'{POSITIVE}, or "median"'
+    )
+    max_share: float | None = Field(None, gt=0, le=1, description="a number above 0, up to 1")
 
     @field_validator("name")
     @classmethod
     def _known(cls, name: str) -> str:
         if re.fullmatch(r".*:\w+", name):
             return name
-        if (usual := name.lower().replace("_", "-")) not in BUILT_IN:
+        if name.lower().replace("_", "-") not in BUILT_IN:
             raise ValueError(f"algorithm.name accepts {_NAMES}, not {name!r:.80}")
-        return usual
+        return name.lower().replace("_", "-")
 
     @model_validator(mode="after")
     def _applicable(self) -> "AlgorithmSettings":
@@ -85,6 +92,10 @@ class AlgorithmSettings(Section):
                     f"algorithm.worker_momentum is {total:g}, and must stay below 1"
                 )
         return self
+
+    @property
+    def is_robust(self) -> bool:
+        return self.aggregate != "mean" or self.norm_bound is not None
 
     def arguments(self) -> dict[str, Any]:
         """What the algorithm's class is built with."""

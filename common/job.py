@@ -7,7 +7,9 @@ from pydantic import Field, JsonValue, model_validator
 
 from fedstride.common import limits
 from fedstride.common.algorithm_settings import BUILT_IN, AlgorithmSettings
+from fedstride.common.combinations import refuse_conflicts
 from fedstride.common.errors import FedstrideError
+from fedstride.common.privacy_settings import Privacy
 from fedstride.common.sections import OPTIONS, WHOLE, Count, Options, Section, any_case
 
 
@@ -60,10 +62,6 @@ class Transport(Section):
     )
 
 
-class Privacy(Section):
-    secure_aggregation: Literal[False] = Field(False, description="false")
-
-
 class Recipe(Section):
     """The part of a job that is sent to workers. It names no code and no site's files."""
 
@@ -73,12 +71,6 @@ class Recipe(Section):
     algorithm: AlgorithmSettings = Field(AlgorithmSettings(), description="a table")
     transport: Transport = Field(Transport(), description="a table")
     privacy: Privacy = Field(Privacy(), description="a table")
-
-    @model_validator(mode="after")
-    def _compatible(self) -> "Recipe":
-        if self.algorithm.name == "scaffold" and not self.local.lr:
-            raise ValueError("scaffold divides by local.lr, so that must be above 0")
-        return self
 
 
 class Stop(Section):
@@ -110,6 +102,11 @@ class Job(Recipe):
     def _one_model(self) -> "Job":
         if bool(self.task) == bool(self.weights):
             raise ValueError("set one of task and weights")
+        return self
+
+    @model_validator(mode="after")
+    def _compatible(self) -> "Job":
+        refuse_conflicts(self)
         return self
 
     def require_task(self, command: str) -> None:

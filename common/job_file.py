@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import tomli
 from pydantic import ValidationError
@@ -62,9 +62,9 @@ def _parse(text: str) -> object:
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     for name, field in section.model_fields.items():
         yield prefix + name, field
-        if type(field.annotation) is type(Section):
-            assert field.annotation
-            yield from _fields(field.annotation, f"{prefix}{name}.")
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if type(kind) is type(Section):
+                yield from _fields(kind, f"{prefix}{name}.")
 
 
 def _explain(error: ErrorDetails) -> str:

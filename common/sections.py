@@ -30,6 +30,8 @@ def _sendable(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return options
 
 
-any_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+any_case = BeforeValidator(
+    lambda value: value.lower().replace("_", "-") if isinstance(value, str) else value
+)
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Options = Annotated[dict[str, JsonValue], AfterValidator(_sendable)]

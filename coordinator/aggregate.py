@@ -16,13 +16,11 @@ from fedstride.common.packing import ITEM_SIZES, Packing, Span
 
 class Contribution(NamedTuple):
     path: Path
-    weight: float
+    share: float
 
 
-def aggregate(packing: Packing, start: Path, updates: Sequence[Contribution]) -> Iterator[Bytes]:
+def aggregate(packing: Packing, start: Path, shares: Sequence[Contribution]) -> Iterator[Bytes]:
     """For each block: the weighted mean of floating tensors, and the maximum of the others."""
-    total = sum(update.weight for update in updates)
-    shares = [Contribution(path, weight / total) for path, weight in updates]
 
     def combine(span: Span) -> Bytes:
         return _mean(span, start, shares) if is_floating(span.dtype) else _maximum(span, shares)
@@ -61,6 +59,19 @@ def _mean(span: Span, start: Path, shares: Sequence[Contribution]) -> Bytes:
             span.values(path)[~finite].astype(np.float64) * share for path, share in shares
         )
     return narrow_beside_infinities(mean, span, start)
+
+
+def moved(span: Span, start: Path, move: Array) -> Bytes:
+    """The global after this move. A flag that any site raised is raised."""
+    before = span.values(start)
+    if span.dtype == "bool":
+        return narrow(before + move > 1e-11, span.dtype)
+    if not is_floating(span.dtype):
+        return narrow(before + np.rint(move).astype(np.int64).astype(before.dtype), span.dtype)
+    with np.errstate(all="ignore"):
+        back = np.subtract(0, move, out=move)  # so that no move leaves -0.0 as it is
+        after = np.subtract(before, back, out=back).astype(before.dtype, copy=False)
+    return narrow_beside_infinities(after, span, start)
 
 
 def narrow_beside_infinities(values: Array, span: Span, start: Path) -> Bytes:

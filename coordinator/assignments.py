@@ -17,6 +17,7 @@ class Assignments:
             manifest=run.manifest.to_proto(),
             frozen=run.progress.frozen.to_proto(),
             lease_seconds=run.job.workers.lease,
+            rounds=run.job.rounds if run.job.privacy.per_example else 0,
         )
         self._recipe_digest = Blob.of([self._welcome.recipe.SerializeToString()]).digest
 

@@ -11,6 +11,7 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.job import Job
 from fedstride.common.loading import build, find_task
 from fedstride.common.logs import log
+from fedstride.common.manifest import Manifest
 from fedstride.common.task import Task
 from fedstride.common.weights import Weights
 from fedstride.common.weights_file import read_weights
@@ -25,14 +26,26 @@ def initial_model(job: Job, folder: Path) -> tuple[Task | None, Weights]:
     return task, Weights(model)
 
 
+def _refuse_running_statistics(manifest: Manifest) -> None:
+    """Workers would find this too, but only after training."""
+    for spec in manifest.tensors:
+        if spec.role == "buffer" and spec.name.endswith("running_mean"):
+            raise FedstrideError(
+                f"The model keeps statistics of its data in {spec.name}, which differential "
+                "privacy cannot cover. In place of BatchNorm, use GroupNorm or LayerNorm."
+            )
+
+
 def open_run(store: RunStore, job: Job, weights: Weights) -> Progress:
+    if job.privacy.is_differential:
+        _refuse_running_statistics(weights.manifest)
     if store.state.progress.exists():
         progress = store.read_progress()
         if not (obstacle := _obstacle(progress, store, job, weights)):
             _resume(progress, store, job)
             _restore_frozen(weights, progress.frozen, store)
             return progress
-        if progress.head.round or progress.lineage:
+        if _has_begun(progress):
             raise FedstrideError(
                 f"This job cannot continue the run in {store.state.path}: {obstacle}. "
                 "Use another --state folder for a new run."
@@ -51,11 +64,18 @@ def open_run(store: RunStore, job: Job, weights: Weights) -> Progress:
     )
 
 
+def _has_begun(progress: Progress) -> bool:
+    return bool(progress.head.round or progress.lineage or progress.ledger.uses)
+
+
 def _obstacle(progress: Progress, store: RunStore, job: Job, weights: Weights) -> str | None:
     if job.rounds < progress.head.round:
         return f"rounds is {job.rounds}, but that run has finished {progress.head.round}"
     if job.seed != progress.job["seed"]:
         return f"seed is {job.seed} in this job, but {progress.job['seed']} in that run"
+    for kind in ("per_site", "per_example"):  # a guarantee must cover every round
+        if bool(getattr(job.privacy, kind)) != bool(progress.job["privacy"].get(kind)):
+            return f"privacy.{kind} is set in only one of this job and that run"
     if job.weights and not progress.head.round:
         packings = weights.manifest.moving, weights.manifest.frozen
         if [Blob.of(weights.pack(p)) for p in packings] != [progress.head.blob, progress.frozen]:
@@ -68,6 +88,10 @@ def _resume(progress: Progress, store: RunStore, job: Job) -> None:
         progress.first_losses.clear()  # the task may have been mended since
     for blob in {progress.head.blob, progress.head.model}:
         store.verified(blob, f"the checkpoint of round {done}")
+    if progress.release:
+        store.verified(progress.release, f"the noised mean of round {done + 1}")
+    if progress.survivors and not job.privacy.secure_aggregation:
+        progress.survivors = []
     if job.algorithm.name != progress.job["algorithm"]["name"]:
         progress.kept, progress.numbers = {}, {}
         for anchor in filter(None, (member.anchor for member in progress.members.values())):

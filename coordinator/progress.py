@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from fedstride.common.accounting import Ledger
 from fedstride.common.blobs import Blob
 from fedstride.coordinator.history import Line, SiteLine, SiteLines
 from fedstride.proto import federation_pb2 as pb
@@ -62,9 +63,8 @@ class Member(BaseModel):
     index: int
     anchor: Anchor | None = None
     examples: int | None = None
-
-    def gap(self, number: int) -> int:
-        return number - self.anchor.round if self.anchor else 0
+    ledger: Ledger = Ledger()
+    """What a simulated site has spent. A real one keeps its own."""
 
 
 class Carried(NamedTuple):
@@ -88,6 +88,12 @@ class Progress(BaseModel):
     kept: dict[str, Blob] = {}
     numbers: dict[str, float] = {}
     """With `kept`, the algorithm's state."""
+    ledger: Ledger = Ledger()
+    """The privacy spent, in abandoned rounds too."""
+    release: Blob | None = None
+    """The next round's noised mean, once it has been drawn."""
+    survivors: list[str] = []
+    """Over whom the next round's secure sum has begun to be opened."""
     members: dict[str, Member] = {}
     first_losses: dict[str, float] = {}
     """The untrained model's losses, against which divergence is judged."""
@@ -126,7 +132,11 @@ class Progress(BaseModel):
 
     def blobs(self) -> list[Blob]:
         models = [blob for each in self.checkpoints for blob in (each.blob, each.served)]
-        return list(filter(None, [*self.offered(), *models, *self.kept.values(), self.residual]))
+        return list(
+            filter(
+                None, [*self.offered(), *models, *self.kept.values(), self.residual, self.release]
+            )
+        )
 
     def held_for_sites(self, *, anchors: bool) -> list[Blob]:
         """What workers keep on their own disks, and so what a simulator must keep for them."""
@@ -136,6 +146,7 @@ class Progress(BaseModel):
 
     def add(self, checkpoint: Checkpoint, step: Step | None, carried: Carried) -> None:
         self.residual, self.kept, self.numbers = carried
+        self.release, self.survivors = None, []
         self.steps = [*self.steps, step] if step else []
         while self.steps and sum(s.difference.size for s in self.steps) >= checkpoint.blob.size:
             del self.steps[0]

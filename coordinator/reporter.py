@@ -30,7 +30,7 @@ class Reporter:
                 await self.report()
                 await asyncio.sleep(TICK)
         except Exception as error:
-            self._conductor.fail(error)
+            self._conductor.hall.fail(error)
 
     async def report(self, error: str = "") -> None:
         status = self._snapshot(error)
@@ -41,7 +41,7 @@ class Reporter:
             self._written = status
 
     def _log_long_wait(self) -> None:
-        reason, now = self._conductor.waiting, time.monotonic()
+        reason, now = self._conductor.hall.waiting, time.monotonic()
         if reason != self._wait[0]:
             self._wait = reason, now
         elif reason and reason != self._logged and now - self._wait[1] >= LONG_WAIT:
@@ -52,14 +52,14 @@ class Reporter:
         conductor, now = self._conductor, time.monotonic()
         status = Status(
             state="running" if conductor.round else "waiting",
-            waiting_for=conductor.waiting,
-            error=error or (conductor.end.failure if conductor.end else ""),
-            workers=[self._worker(entry, now) for entry in conductor.sites.entries],
+            waiting_for=conductor.hall.waiting,
+            error=error or (conductor.hall.end.failure if conductor.hall.end else ""),
+            workers=[self._worker(entry, now) for entry in conductor.hall.sites.entries],
             early_end=conductor.run.early_end,
             latest=conductor.run.latest,
             **position(conductor.run.progress),
         )
-        if status.error or conductor.end is not None:
+        if status.error or conductor.hall.end is not None:
             status.state = "failed" if status.error else "done"
         return status
 
@@ -74,16 +74,18 @@ class Reporter:
 
     def _activity(self, name: str, now: float) -> str:
         conductor, round_ = self._conductor, self._conductor.round
-        if name in conductor.dismissed:
+        if name in conductor.hall.dismissed:
             return "finished"
         if round_ and name in round_.rejected:
             return f"rejected: {round_.rejected[name]}"
-        if absence := conductor.roster.absence(name, now):
+        if absence := conductor.hall.roster.absence(name, now):
             return absence
-        if name not in conductor.attendees:
+        if name not in conductor.hall.attendees:
             return "disconnected"
-        if name not in conductor.roster.members:
+        if name not in conductor.hall.roster.members:
             return "loading its task"
         if round_ and round_.wants(name):
             return round_.excuse(name, now) or ("training" if round_.trains else "evaluating")
+        if conductor.sum and conductor.sum.wants(name):
+            return "summing securely"
         return "delivered" if round_ and name in round_.accepted else "idle"

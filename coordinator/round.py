@@ -1,10 +1,12 @@
 """The life of one round. No I/O: events and the time go in, a decision and its reason come out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from fedstride.common.job import Workers
 from fedstride.common.logs import listing
+from fedstride.common.masks import Mask
 from fedstride.coordinator.roster import Roster
 from fedstride.proto import federation_pb2 as pb
 
@@ -32,11 +34,26 @@ class Seat(NamedTuple):
     since: float
 
 
+class Draw(NamedTuple):
+    """Seats that are settled outside the round, and that nobody else may take."""
+
+    names: Sequence[str]
+    quorum: int
+
+
 class Round:
     """With `trains` false, it only scores the last global: it asks everyone, and needs no one."""
 
     def __init__(
-        self, number: int, rules: Workers, seed: int, roster: Roster, *, trains: bool = True
+        self,
+        number: int,
+        rules: Workers,
+        seed: int,
+        roster: Roster,
+        *,
+        trains: bool = True,
+        draw: Draw | None = None,
+        attempt: int = 0,
     ) -> None:
         self.number, self.trains = number, trains
         self.seats: dict[str, Seat] = {}
@@ -49,7 +66,9 @@ class Round:
         self.closed = False
         self.bytes_up = self.bytes_down = 0
         self._rules, self._seed, self._roster = rules, seed, roster
-        self._attempt = 0
+        self.attempt, self._draw = attempt, draw
+        self.residue: Sequence[Mask] = ()
+        """Under secure aggregation, the masks that cancel those left in the sum."""
         everyone = max(len(roster.members), rules.quorum or 1)
         self._size = rules.per_round if trains and rules.per_round else everyone
 
@@ -57,6 +76,8 @@ class Round:
     def quorum(self) -> int:
         if not self.trains:
             return 0
+        if self._draw:
+            return self._draw.quorum
         return self._rules.quorum or (self._rules.per_round or len(self.seats)) // 2 + 1
 
     @property
@@ -79,7 +100,16 @@ class Round:
     def advance(self, now: float) -> Decision:
         """Seat whoever is needed, then decide."""
         self._unseat_revoked()
-        if (vacant := self._size - len(self.seats)) > 0:
+        if self._draw:
+            self._seat(
+                [
+                    each
+                    for each in self._draw.names
+                    if each in self._roster.members and each not in self.seats
+                ],
+                now,
+            )
+        elif (vacant := self._size - len(self.seats)) > 0:
             self._seat(self._reserves()[:vacant], now)
         short = self.quorum - len(self.accepted) - len(self._expected(now))
         if short > 0 and self._may_replace():
@@ -89,7 +119,9 @@ class Round:
         if expected := self._expected(now):
             work = "updates" if self.trains else "scores"
             return Wait(f"round {self.number} is waiting for {work} from {listing(expected)}")
-        decision = Close() if len(self.accepted) >= self.quorum else self._without_quorum(now)
+        decision = (
+            self._close(now) if len(self.accepted) >= self.quorum else self._without_quorum(now)
+        )
         self.closed = not isinstance(decision, Wait)
         return decision
 
@@ -108,7 +140,7 @@ class Round:
     def _may_replace(self) -> bool:
         # When every chosen update is needed, the result must not depend on who was up.
         is_open_to_all = self._rules.quorum is None and self._rules.per_round is None
-        return is_open_to_all or self.quorum < self._size
+        return not self._draw and (is_open_to_all or self.quorum < self._size)
 
     def _reserves(self) -> list[str]:
         others = (name for name in self._roster.members if name not in self.seats)
@@ -116,14 +148,22 @@ class Round:
 
     def _seat(self, names: list[str], now: float) -> None:
         if names:
-            self._attempt += 1
-            self.seats.update(dict.fromkeys(names, Seat(self._attempt, now)))
+            self.attempt += 1
+            self.seats.update(dict.fromkeys(names, Seat(self.attempt, now)))
 
     def _unseat_revoked(self) -> None:
         for name in self.seats.keys() - self._roster.members.keys():
             del self.seats[name]
             for answers in (self.accepted, self.rejected, self.reports):
                 answers.pop(name, None)
+
+    def _close(self, now: float) -> Wait | Close:
+        if self._draw and not self._draw.quorum:  # or an outage would spend the budget on noise
+            absent = [name for name in self._roster.members if self._roster.absence(name, now)]
+            if 2 * len(absent) >= len(self._roster.members):
+                needs = f"round {self.number} needs over half of the workers up"
+                return Wait(f"{needs}, and is waiting for {listing(absent)}")
+        return Close()
 
     def _without_quorum(self, now: float) -> Wait | Halt:
         hopes = [f"{name} ({self.excuse(name, now)})" for name in self.unanswered]
@@ -132,6 +172,8 @@ class Round:
         has = f"round {self.number} has {len(self.accepted)} of the {self.quorum} updates it needs"
         if len(self.accepted) + len(hopes) >= self.quorum:
             return Wait(f"{has}, and is waiting for {listing(hopes)}")
+        if self._draw and not self.rejected:
+            return Halt(f"{has}: a worker in its secure sum was revoked, so roll it back")
         if not self.rejected:
             return Wait(f"{has}, and is waiting for more workers to be invited and join")
         refusals = [f"{name} ({reason})" for name, reason in sorted(self.rejected.items())]

@@ -5,21 +5,21 @@ from typing import NoReturn
 
 import torch
 
-from fedstride.common.algorithm import Contributor, GlobalRound
 from fedstride.common.errors import Halted
 from fedstride.common.job import Job
 from fedstride.common.loading import import_algorithm
 from fedstride.common.logs import log
 from fedstride.common.task import overrides
-from fedstride.coordinator.aggregate import Contribution, aggregate
+from fedstride.coordinator.aggregation import Aggregation
 from fedstride.coordinator.divergence import Diverged, Watch
 from fedstride.coordinator.history import Line
 from fedstride.coordinator.holdout import Holdout
 from fedstride.coordinator.journal import Journal
 from fedstride.coordinator.opening import initial_model, open_run
-from fedstride.coordinator.progress import Anchor, Carried, Checkpoint, Member, Step
+from fedstride.coordinator.progress import Anchor, Checkpoint, Member
 from fedstride.coordinator.publish import publish
-from fedstride.coordinator.round import Round
+from fedstride.coordinator.roster import Roster
+from fedstride.coordinator.round import Draw, Round
 from fedstride.coordinator.saving import Saver
 from fedstride.coordinator.spool import Spool
 from fedstride.coordinator.store import RunStore
@@ -36,11 +36,13 @@ class Run:
         import_algorithm(job.algorithm.name, folder)
         self.manifest = weights.manifest
         # Any script may score, and the last assignment also brings each one the final model.
-        self.sites_evaluate = task is None or overrides(task, "test_data")
+        has_tests = task is None or overrides(task, "test_data")
+        self.sites_evaluate = has_tests and not job.privacy.is_differential
         progress = self.progress = open_run(store, job, weights)
         self.latest: Line | None = None
         self.succession = Succession(job, store, progress, self.manifest.moving)
-        self.spool = Spool(store, progress, self.manifest.moving, self.succession.codec)
+        self.spool = Spool(store, progress, self.manifest.moving, job)
+        self._aggregation = Aggregation(job, store, progress, self.spool, self.manifest.moving)
         self._watch = Watch(progress.first_losses)
         self._holdout = None if task is None else Holdout.of(task, weights, job, device)
         self._saver = Saver(task, weights, store) if task and overrides(task, "save") else None
@@ -56,6 +58,9 @@ class Run:
     @property
     def early_end(self) -> str:
         """Why the run ends before the job's rounds, if it does."""
+        privacy, is_short = self._aggregation.privacy, self.progress.head.round < self.job.rounds
+        if privacy and is_short and privacy.is_spent:
+            return f"epsilon is {privacy.epsilon:.4g}, and another round would exceed the budget"
         return self._journal.stopping.reason
 
     def begin(self, members: dict[str, int]) -> None:
@@ -63,6 +68,26 @@ class Run:
         self._update_members(members)
         self.commit()
         self._journal.start_clock()
+
+    def next_round(self, roster: Roster, last: Round | None, *, trains: bool) -> Round:
+        number, draw = self.progress.head.round + 1, None
+        if trains and (survivors := self.progress.survivors):
+            draw = Draw(survivors, quorum=len(survivors))
+        elif trains and self._aggregation.privacy:
+            draw = self._aggregation.privacy.draw(list(roster.members))
+        attempt = last.attempt if last and last.number == number else 0
+        job = self.job
+        return Round(
+            number, job.workers, job.seed, roster, trains=trains, draw=draw, attempt=attempt
+        )
+
+    def needs_secure_sum(self, round_: Round) -> bool:
+        trained = sum(bool(update.examples) for update in round_.accepted.values())
+        return self.job.privacy.secure_aggregation and trained > 1
+
+    def record_survivors(self, names: list[str]) -> None:
+        self.progress.survivors = names
+        self.commit()
 
     def close(self, round_: Round, members: dict[str, int]) -> None:
         """Turn the round's accepted updates into the next global, durably."""
@@ -134,37 +159,16 @@ class Run:
         progress, start = self.progress, self.progress.head.blob
         for name, update in updates.items():
             progress.members[name].examples = update.examples
-        checkpoint, step, carried = self._successor(round_.number, updates)
+        checkpoint, step, carried = self.succession.follow(
+            self._aggregation.of(round_, updates, self.commit)
+        )
         holdout = self._score(checkpoint)
         self._watch.check_holdout(holdout)
         for name, update in updates.items():
             progress.members[name].anchor = Anchor.after(update, start)
         progress.add(checkpoint, step, carried)
-        self._journal.add(round_, updates, holdout, None)
-
-    def _successor(
-        self, number: int, updates: dict[str, pb.Update]
-    ) -> tuple[Checkpoint, Step | None, Carried]:
-        head, members = self.progress.head, self.progress.members
-        sizes = [member.examples for member in members.values() if member.examples is not None]
-        if not (trained := {name: update for name, update in updates.items() if update.examples}):
-            if not any(sizes) and (len(sizes) == len(members) or number == self.job.rounds):
-                raise Halted(
-                    "every site is empty, with no training examples",
-                    "Check each worker's --data and the task's train_data().",
-                )
-            same = Checkpoint(round=number, blob=head.blob, served=head.served)
-            return same, None, self.progress.carried
-        contributors = [
-            Contributor(update.examples, update.steps, members[name].gap(number))
-            for name, update in trained.items()
-        ]
-        total = sum(sizes) * len(members) / len(sizes)
-        closing = GlobalRound(number, self.job.local.lr, contributors, total)
-        paths = [self.spool.path(number, members[name].index) for name in trained]
-        weighted = list(map(Contribution, paths, (each.examples for each in contributors)))
-        mean = aggregate(self.manifest.moving, self.store.path(head.blob), weighted)
-        return self.succession.follow(closing, mean, paths)
+        privacy = self._aggregation.privacy
+        self._journal.add(round_, updates, holdout, privacy.epsilon if privacy else None)
 
     def _score(self, checkpoint: Checkpoint) -> dict[str, float]:
         if not self._holdout:

@@ -24,8 +24,8 @@ from fedstride.proto import federation_pb2 as pb
 
 class Service:
     def __init__(self, conductor: Conductor, authority: Authority) -> None:
-        self._conductor, self._authority = conductor, authority
-        self._serve = conductor.gate.serve
+        self._conductor, self._hall, self._authority = conductor, conductor.hall, authority
+        self._serve = conductor.hall.gate.serve
         self._transfers = Transfers(conductor)
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -54,20 +54,20 @@ class Service:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def _enrol(self, request: pb.EnrolRequest, _: Context, caller: Caller) -> pb.Certificate:
-        key, sites = _requested_key(request.signing_request), self._conductor.sites
+        key, sites = _requested_key(request.signing_request), self._hall.sites
         await in_thread(sites.enrol, caller.index, caller.key, fingerprint(key))
         return self._certify(caller, key)
 
     async def _attend(self, _: object, context: Context, caller: Caller) -> None:
-        attendees = self._conductor.attendees
+        attendees = self._hall.attendees
         changed = attendees[caller.name] = asyncio.Event()
-        self._conductor.hear(caller, pb.Heartbeat())
+        self._hall.hear(caller, pb.Heartbeat())
         speaking = asyncio.create_task(self._speak(context, caller, changed))
         speaking.add_done_callback(self._check_speaker)
         try:
             while isinstance(heartbeat := await context.read(), pb.Heartbeat):
-                self._conductor.gate.charge(caller.key)
-                self._conductor.hear(caller, heartbeat)
+                self._hall.gate.charge(caller.key)
+                self._hall.hear(caller, heartbeat)
                 changed.set()  # the moment to look at its certificate's age
         finally:
             speaking.cancel()
@@ -101,10 +101,10 @@ class Service:
 
     def _check_speaker(self, speaking: "asyncio.Task[None]") -> None:
         if not speaking.cancelled() and isinstance(error := speaking.exception(), Exception):
-            self._conductor.fail(error)
+            self._hall.fail(error)
 
     def _certify(self, caller: Caller, key: CertificatePublicKeyTypes) -> pb.Certificate:
-        subject = self._conductor.sites.entries[caller.index].worker_subject
+        subject = self._hall.sites.entries[caller.index].worker_subject
         return pb.Certificate(chain=self._authority.certify_worker(subject, key).encode())
 
 

@@ -9,6 +9,8 @@ from fedstride.common import files
 from fedstride.common.arrival import Arrival, Spares
 from fedstride.common.blobs import CHUNK, Bytes
 from fedstride.common.compression import Codec
+from fedstride.common.fixed_point import FixedPoint
+from fedstride.common.job import Recipe
 from fedstride.common.packing import Packing
 from fedstride.coordinator.inspection import Inspection
 from fedstride.coordinator.progress import Progress
@@ -25,8 +27,11 @@ class Damaged(Exception):
 
 class Spool:
     def __init__(
-        self, store: RunStore, progress: Progress, packing: Packing, codec: Codec | None
+        self, store: RunStore, progress: Progress, packing: Packing, recipe: Recipe
     ) -> None:
+        codec = Codec.named(recipe.transport.compression, packing)
+        self.fixed_point = FixedPoint.of(recipe.privacy, packing)
+        packing = self.fixed_point.masked if self.fixed_point else packing
         self.update_size = codec.size if codec else packing.size
         self._folder, self._spares = files.make_folder(store.state.spool), Spares()
         self._store, self._progress, self._packing, self._codec = store, progress, packing, codec

@@ -85,6 +85,7 @@ class RunStore:
         progress.lineage += 1
         progress.dismissed, progress.steps = [], []
         progress.residual, progress.kept, progress.numbers = None, {}, {}
+        progress.release, progress.survivors = None, []
         for member in progress.members.values():
             member.anchor = None
         self.commit(progress)

@@ -17,6 +17,7 @@ from fedstride.common.loading import imported_algorithm
 from fedstride.common.numbers import Array, is_floating, narrow, widen
 from fedstride.common.packing import Packing, Span
 from fedstride.coordinator.aggregate import narrow_beside_infinities
+from fedstride.coordinator.aggregation import Aggregate
 from fedstride.coordinator.divergence import Diverged
 from fedstride.coordinator.progress import Carried, Checkpoint, Progress, Step
 from fedstride.coordinator.store import RunStore
@@ -29,16 +30,17 @@ class Succession:
     def __init__(self, job: Job, store: RunStore, progress: Progress, packing: Packing) -> None:
         self._store, self._progress, self._packing = store, progress, packing
         self._new_algorithm = users_code()(imported_algorithm(job.algorithm))
-        self.codec = Codec.named(job.transport.compression, packing)
+        self._codec = Codec.named(job.transport.compression, packing)
         algorithm, chosen = self._new_algorithm(), job.algorithm.average
         self.anchored = algorithm.anchored
         self._averages = algorithm.averages if chosen is None else chosen
 
-    def follow(
-        self, closing: GlobalRound, mean: Iterable[Bytes], updates: Sequence[Path] | None
-    ) -> tuple[Checkpoint, Step | None, Carried]:
-        """`mean` has a piece for each block. `updates` is None where the job keeps them private."""
+    def follow(self, aggregate: Aggregate | None) -> tuple[Checkpoint, Step | None, Carried]:
         store, head, carried = self._store, self._progress.head, self._progress.carried
+        if not aggregate:
+            same = Checkpoint(round=head.round + 1, blob=head.blob, served=head.served)
+            return same, None, carried
+        closing, mean, updates = aggregate
         algorithm = self._new_algorithm()
         algorithm.numbers = dict(carried.numbers)
         with ExitStack() as stack:
@@ -84,13 +86,13 @@ class Succession:
     def _save(self, pieces: Iterable[Bytes]) -> tuple[Blob, Step | None, Blob | None]:
         """Under compression, the next global is as near as one difference gets."""
         store, base = self._store, self._progress.head.blob
-        if not self.codec:
+        if not self._codec:
             return store.put(pieces), None, None
         residual = self._progress.carried.residual
         owed = store.path(residual) if residual else None
-        difference, residual = self.codec.encode(store.path(base), pieces, owed, store.put)
-        step = Step(base=base, difference=store.put(difference), bits=self.codec.bits)
-        blob = store.put(self.codec.apply(store.path(base), store.path(step.difference)))
+        difference, residual = self._codec.encode(store.path(base), pieces, owed, store.put)
+        step = Step(base=base, difference=store.put(difference), bits=self._codec.bits)
+        blob = store.put(self._codec.apply(store.path(base), store.path(step.difference)))
         return blob, step, residual
 
 

@@ -12,10 +12,12 @@ from fedstride.common import limits
 from fedstride.common.blobs import CHUNK, Blob, map_file
 from fedstride.common.framing import frame
 from fedstride.common.logs import log
+from fedstride.common.privacy_settings import withhold
 from fedstride.coordinator.conductor import Conductor
 from fedstride.coordinator.gate import Abort, Caller, Context
 from fedstride.coordinator.inspection import report_defect
 from fedstride.coordinator.round import Round
+from fedstride.coordinator.secure_sum import keys_defect
 from fedstride.coordinator.spool import Damaged, Defect
 from fedstride.coordinator.threads import in_thread
 from fedstride.proto import federation_pb2 as pb
@@ -57,6 +59,8 @@ class Transfers:
 
     async def _receive(self, context: Context, caller: Caller) -> pb.Verdict:
         update = _expect("update", await _patiently(context.read())).update
+        if update.phase:
+            return await self._receive_answer(update, context, caller)
         round_, name = self._conductor.round, caller.name
         if not (
             round_
@@ -64,14 +68,19 @@ class Transfers:
             and update.ticket == self._assignments.ticket(round_, name)
         ):
             return _UNWANTED
-        if defect := report_defect(update, self._run.manifest):
+        privacy = self._run.job.privacy
+        needs_keys = privacy.secure_aggregation and update.examples and round_.trains
+        defect = report_defect(update, self._run.manifest)
+        if defect := defect or (keys_defect(update.keys) if needs_keys else None):
             return self._reject(round_, name, defect)
+        if privacy.is_differential:
+            withhold(update)
         if not round_.trains:
             update.examples = 0
         if not (self._run.sites_evaluate and update.test_examples):
             update.ClearField("test")
         try:
-            if update.examples:
+            if update.examples and not needs_keys:
                 await self._spool(round_, context, caller, is_granted=update.granted)
         except Damaged:
             return pb.Verdict(outcome=pb.Verdict.RESEND)
@@ -81,7 +90,29 @@ class Transfers:
             return _UNWANTED
         round_.accept(name, update)
         round_.seconds[name] = time.monotonic() - round_.seats[name].since
-        self._conductor.wake()
+        self._conductor.hall.wake()
+        return pb.Verdict(outcome=pb.Verdict.ACCEPTED)
+
+    async def _receive_answer(
+        self, reply: pb.Update, context: Context, caller: Caller
+    ) -> pb.Verdict:
+        """To a question of secure aggregation."""
+        secure, name = self._conductor.sum, caller.name
+        if not (secure and secure.wants(name) and reply.phase == secure.phase):
+            return _UNWANTED
+        if reply.ticket != self._assignments.ticket(secure.round, name):
+            return _UNWANTED
+        try:
+            if reply.phase == pb.MASK and not (reply.defect or reply.restarted):
+                await self._spool(secure.round, context, caller, is_granted=False)
+        except Damaged:
+            return pb.Verdict(outcome=pb.Verdict.RESEND)
+        except Defect as error:
+            reply.defect = str(error)
+        if not secure.wants(name):
+            return _UNWANTED
+        secure.take(name, reply)
+        self._conductor.hall.wake()
         return pb.Verdict(outcome=pb.Verdict.ACCEPTED)
 
     async def _spool(
@@ -110,7 +141,7 @@ class Transfers:
             return _UNWANTED
         round_.reject(name, reason, report)
         log.warning("round %d rejected the update of %s: %s", round_.number, name, reason)
-        self._conductor.wake()
+        self._conductor.hall.wake()
         return pb.Verdict(outcome=pb.Verdict.REJECTED, reason=reason)
 
 

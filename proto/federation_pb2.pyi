@@ -19,6 +19,25 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Phase:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _PhaseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    PHASE_UNSPECIFIED: _Phase.ValueType  # 0
+    SHARE: _Phase.ValueType  # 1
+    MASK: _Phase.ValueType  # 2
+    REVEAL: _Phase.ValueType  # 3
+
+class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper): ...
+
+PHASE_UNSPECIFIED: Phase.ValueType  # 0
+SHARE: Phase.ValueType  # 1
+MASK: Phase.ValueType  # 2
+REVEAL: Phase.ValueType  # 3
+global___Phase = Phase
+
 @typing.final
 class EnrolRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -77,7 +96,7 @@ global___Heartbeat = Heartbeat
 
 @typing.final
 class Directive(google.protobuf.message.Message):
-    """After the Welcome, each assignment, idle or end replaces the one before."""
+    """After the Welcome, each assignment, summing, idle or end replaces the one before."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -86,6 +105,7 @@ class Directive(google.protobuf.message.Message):
     IDLE_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     RENEWAL_FIELD_NUMBER: builtins.int
+    SUMMING_FIELD_NUMBER: builtins.int
     ENCLOSURE_FIELD_NUMBER: builtins.int
     enclosure: builtins.bytes
     """What the assignment's worker would download, if it is small: that saves a round trip."""
@@ -99,6 +119,8 @@ class Directive(google.protobuf.message.Message):
     def end(self) -> global___End: ...
     @property
     def renewal(self) -> global___Certificate: ...
+    @property
+    def summing(self) -> global___Summing: ...
     def __init__(
         self,
         *,
@@ -107,11 +129,12 @@ class Directive(google.protobuf.message.Message):
         idle: global___Idle | None = ...,
         end: global___End | None = ...,
         renewal: global___Certificate | None = ...,
+        summing: global___Summing | None = ...,
         enclosure: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "enclosure", b"enclosure", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "assignment", "idle", "end", "renewal"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "summing", b"summing", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "enclosure", b"enclosure", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "summing", b"summing", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "assignment", "idle", "end", "renewal", "summing"] | None: ...
 
 global___Directive = Directive
 
@@ -125,8 +148,11 @@ class Welcome(google.protobuf.message.Message):
     MANIFEST_FIELD_NUMBER: builtins.int
     FROZEN_FIELD_NUMBER: builtins.int
     LEASE_SECONDS_FIELD_NUMBER: builtins.int
+    ROUNDS_FIELD_NUMBER: builtins.int
     run: builtins.str
     lease_seconds: builtins.float
+    rounds: builtins.int
+    """only where workers must spread a privacy budget over them"""
     @property
     def site(self) -> global___Site: ...
     @property
@@ -146,9 +172,10 @@ class Welcome(google.protobuf.message.Message):
         manifest: global___Manifest | None = ...,
         frozen: global___Blob | None = ...,
         lease_seconds: builtins.float = ...,
+        rounds: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["frozen", b"frozen", "manifest", b"manifest", "recipe", b"recipe", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["frozen", b"frozen", "lease_seconds", b"lease_seconds", "manifest", b"manifest", "recipe", b"recipe", "run", b"run", "site", b"site"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frozen", b"frozen", "lease_seconds", b"lease_seconds", "manifest", b"manifest", "recipe", b"recipe", "rounds", b"rounds", "run", b"run", "site", b"site"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -477,6 +504,10 @@ class Update(google.protobuf.message.Message):
     GRANTED_FIELD_NUMBER: builtins.int
     MEMORY_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    SHARES_FIELD_NUMBER: builtins.int
+    RESTARTED_FIELD_NUMBER: builtins.int
     manifest_digest: builtins.str
     examples: builtins.int
     first_loss: builtins.float
@@ -488,6 +519,12 @@ class Update(google.protobuf.message.Message):
     granted: builtins.bool
     """its tensors follow at once, from their start"""
     steps: builtins.int
+    phase: global___Phase.ValueType
+    """Each answer to a Summing is an Update too, of which only the ticket and these are set.
+    in MASK, the masked tensors follow
+    """
+    restarted: builtins.bool
+    """it has lost the attempt's secrets; a refusal is a `defect`"""
     @property
     def ticket(self) -> global___Ticket: ...
     @property
@@ -500,6 +537,12 @@ class Update(google.protobuf.message.Message):
     def memory(self) -> global___Blob:
         """what the algorithm carries at this site from now on, if this counts"""
 
+    @property
+    def keys(self) -> global___Keys:
+        """Under secure aggregation an update first comes with keys, and no tensors."""
+
+    @property
+    def shares(self) -> global___Shares: ...
     def __init__(
         self,
         *,
@@ -515,11 +558,157 @@ class Update(google.protobuf.message.Message):
         granted: builtins.bool = ...,
         memory: global___Blob | None = ...,
         steps: builtins.int = ...,
+        keys: global___Keys | None = ...,
+        phase: global___Phase.ValueType = ...,
+        shares: global___Shares | None = ...,
+        restarted: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["memory", b"memory", "residual", b"residual", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defect", b"defect", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "manifest_digest", b"manifest_digest", "memory", b"memory", "residual", b"residual", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["keys", b"keys", "memory", b"memory", "residual", b"residual", "shares", b"shares", "ticket", b"ticket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["defect", b"defect", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "manifest_digest", b"manifest_digest", "memory", b"memory", "phase", b"phase", "residual", b"residual", "restarted", b"restarted", "shares", b"shares", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
 
 global___Update = Update
+
+@typing.final
+class Summing(google.protobuf.message.Message):
+    """A question of secure aggregation."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    PEERS_FIELD_NUMBER: builtins.int
+    INBOX_FIELD_NUMBER: builtins.int
+    SURVIVORS_FIELD_NUMBER: builtins.int
+    phase: global___Phase.ValueType
+    @property
+    def ticket(self) -> global___Ticket: ...
+    @property
+    def peers(self) -> global___Peers:
+        """SHARE: seal a share of your secrets for each of these"""
+
+    @property
+    def inbox(self) -> global___Shares:
+        """MASK: send your update, masked for those who sealed these"""
+
+    @property
+    def survivors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """REVEAL: open the sum of these"""
+
+    def __init__(
+        self,
+        *,
+        ticket: global___Ticket | None = ...,
+        phase: global___Phase.ValueType = ...,
+        peers: global___Peers | None = ...,
+        inbox: global___Shares | None = ...,
+        survivors: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["inbox", b"inbox", "peers", b"peers", "ticket", b"ticket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["inbox", b"inbox", "peers", b"peers", "phase", b"phase", "survivors", b"survivors", "ticket", b"ticket"]) -> None: ...
+
+global___Summing = Summing
+
+@typing.final
+class Keys(google.protobuf.message.Message):
+    """Made anew for each attempt."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEALING_FIELD_NUMBER: builtins.int
+    MASK_FIELD_NUMBER: builtins.int
+    COMMITMENT_FIELD_NUMBER: builtins.int
+    sealing: builtins.bytes
+    """X25519, for shares"""
+    mask: builtins.bytes
+    """X25519, for the masks of pairs"""
+    commitment: builtins.bytes
+    """to the seed of the worker's own mask"""
+    def __init__(
+        self,
+        *,
+        sealing: builtins.bytes = ...,
+        mask: builtins.bytes = ...,
+        commitment: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commitment", b"commitment", "mask", b"mask", "sealing", b"sealing"]) -> None: ...
+
+global___Keys = Keys
+
+@typing.final
+class Peers(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    THRESHOLD_FIELD_NUMBER: builtins.int
+    PEERS_FIELD_NUMBER: builtins.int
+    threshold: builtins.int
+    @property
+    def peers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Peer]: ...
+    def __init__(
+        self,
+        *,
+        threshold: builtins.int = ...,
+        peers: collections.abc.Iterable[global___Peer] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["peers", b"peers", "threshold", b"threshold"]) -> None: ...
+
+global___Peers = Peers
+
+@typing.final
+class Peer(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    EXAMPLES_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    examples: builtins.int
+    @property
+    def keys(self) -> global___Keys: ...
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        examples: builtins.int = ...,
+        keys: global___Keys | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["keys", b"keys"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["examples", b"examples", "index", b"index", "keys", b"keys"]) -> None: ...
+
+global___Peer = Peer
+
+@typing.final
+class Shares(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class SharesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SHARES_FIELD_NUMBER: builtins.int
+    @property
+    def shares(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]:
+        """by the other site's index"""
+
+    def __init__(
+        self,
+        *,
+        shares: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["shares", b"shares"]) -> None: ...
+
+global___Shares = Shares
 
 @typing.final
 class UploadReply(google.protobuf.message.Message):

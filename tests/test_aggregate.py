@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedstride.common.blobs import CHUNK
+from fedstride.common.moves import shares
 from fedstride.common.packing import Packing, TensorSpec
 from fedstride.coordinator.aggregate import Contribution, aggregate
 
@@ -19,7 +20,7 @@ def combine(tmp_path_factory):
             tensor = torch.tensor(values, dtype=getattr(torch, dtype))
             path.write_bytes(tensor.view(torch.uint8).numpy().tobytes())
         packing = Packing([TensorSpec(("x",), dtype, (len(start),), "buffer")])
-        sizes = [examples for _, examples in updates]
+        sizes = shares(dict(enumerate(examples for _, examples in updates)), None).values()
         result = b"".join(aggregate(packing, paths[0], list(map(Contribution, paths[1:], sizes))))
         return torch.frombuffer(bytearray(result), dtype=getattr(torch, dtype)).tolist()
 

@@ -14,6 +14,7 @@ from fedstride.common.errors import FedstrideError, Halted
 from fedstride.common.loading import find_task, import_algorithm
 from fedstride.common.site import Site
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.discretion import NO_DEMANDS, Demands
 from fedstride.worker.engagement import Engagement
 from fedstride.worker.identity import Identity
 from fedstride.worker.layout import WorkerState
@@ -37,6 +38,7 @@ class Host:
     stay: bool = False
     algorithm: str | None = None
     """Where a user's own algorithm is."""
+    demands: Demands = NO_DEMANDS
 
 
 def work(state: WorkerState, invitation: Callable[[], Credential | None], host: Host) -> None:
@@ -53,7 +55,7 @@ def work(state: WorkerState, invitation: Callable[[], Credential | None], host: 
         engagement.take_site(Site(site.name, host.data, site.index, site.count))
         return engagement
 
-    with open_worker(state, invitation, host.coordinator, engage) as worker:
+    with open_worker(state, invitation, host.coordinator, engage, host.demands) as worker:
         shutdown.on_signal(partial(worker.link.close, "it was stopped"))
         worker.serve(stay=host.stay)
 
@@ -64,6 +66,7 @@ def open_worker(
     invitation: Callable[[], Credential | None],
     coordinator: Address | None,
     engage: Callable[[pb.Welcome], Engagement],
+    demands: Demands = NO_DEMANDS,
 ) -> Iterator[Worker]:
     """Enrolled and connecting. It changes nothing about the process, so a script can host it."""
     state.create()
@@ -71,7 +74,7 @@ def open_worker(
         identity = Identity(state, invitation, coordinator)
         link = Link(identity)
         try:
-            yield Worker(state, identity, link, engage)
+            yield Worker(state, identity, link, engage, demands)
         except BaseException as error:
             link.close(_shareable(error))
             raise

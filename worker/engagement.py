@@ -6,14 +6,18 @@ from typing import Protocol
 
 from pydantic import ValidationError
 
+from fedstride.common.accounting import Mechanism
 from fedstride.common.blobs import Blob, Bytes, map_file
 from fedstride.common.compression import Codec
 from fedstride.common.errors import FedstrideError, users_code
+from fedstride.common.fixed_point import FixedPoint
 from fedstride.common.job import Recipe
 from fedstride.common.loading import imported_algorithm
+from fedstride.common.privacy_settings import withhold
 from fedstride.common.values import from_table
 from fedstride.common.weights import Weights
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.discretion import require_still_buffers
 from fedstride.worker.orders import Withdrawn
 from fedstride.worker.outbox import Parcel
 from fedstride.worker.steering import Inputs, Steering
@@ -38,13 +42,19 @@ class Engagement:
         self.welcome, self._weights = welcome, weights
         self.digest = Blob.of([welcome.SerializeToString()]).digest
         self.frozen = Blob.from_proto(welcome.frozen)
-        self._recipe = read_recipe(welcome)
+        self.recipe = read_recipe(welcome)
         self.packing = weights.manifest.moving
-        self.codec = Codec.named(self._recipe.transport.compression, self.packing)
+        self.codec = Codec.named(self.recipe.transport.compression, self.packing)
+        self.fixed_point = FixedPoint.of(self.recipe.privacy, self.packing)
         self.has_frozen = self._holds_frozen()
         self._has_trained = False
-        algorithm = imported_algorithm(self._recipe.algorithm)
-        self._steering = Steering(self._weights, algorithm, self._recipe.local.lr)
+        algorithm = imported_algorithm(self.recipe.algorithm)
+        self._steering = Steering(self._weights, algorithm, self.recipe.local.lr)
+
+    @property
+    def cost(self) -> tuple[Mechanism, int] | None:
+        """What each update spends of the site's own privacy budget."""
+        return None
 
     def load_frozen(self, path: Path) -> None:
         self._weights.load(self._weights.manifest.frozen, map_file(path))
@@ -66,6 +76,8 @@ class Engagement:
         except Withdrawn:
             self._weights.refresh()
             raise
+        if self.recipe.privacy.is_differential:
+            withhold(update)
         if not update.examples or update.defect:
             return Parcel(update, [])
         if not self._has_trained and not self._holds_frozen():
@@ -79,6 +91,11 @@ class Engagement:
         if memory:
             update.memory.CopyFrom(save(memory).to_proto())
         tensors = list(self._weights.pack(self.packing))
+        if self.recipe.privacy.is_differential:
+            require_still_buffers(self.packing, inputs.start, tensors)
+        if self.fixed_point and (defect := self.fixed_point.defect(inputs.start, tensors)):
+            update.defect = defect
+            return Parcel(update, [])
         if self.codec:
             tensors, residual = self.codec.encode(inputs.start, tensors, inputs.residual, save)
             update.residual.CopyFrom(residual.to_proto())

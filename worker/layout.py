@@ -12,5 +12,7 @@ class WorkerState(StateFolder):
         self.new_key = path / "new-key.pem"
         self.globals = path / "globals"
         self.update = path / "update"
+        self.budget = path / "budget.json"
+        self.openings = path / "openings"
         self.done = path / "done"
         self.final = path / "final.json"

@@ -1,5 +1,6 @@
 """The worker loop: take an order, fetch its global, train, return the update."""
 
+import copy
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,8 +11,10 @@ from fedstride.common.blobs import Blob
 from fedstride.common.errors import Halted
 from fedstride.common.logs import log
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.budget import SPENT, Budget
 from fedstride.worker.channel import DEFAULT_LEASE
-from fedstride.worker.engagement import Engagement
+from fedstride.worker.discretion import Demands
+from fedstride.worker.engagement import Engagement, read_recipe
 from fedstride.worker.identity import Identity
 from fedstride.worker.layout import WorkerState
 from fedstride.worker.link import Link
@@ -19,6 +22,7 @@ from fedstride.worker.orders import Order, Withdrawn
 from fedstride.worker.outbox import Outbox, Parcel
 from fedstride.worker.store import GlobalStore
 from fedstride.worker.stride import Unstable
+from fedstride.worker.summand import Openings, Summand
 from fedstride.worker.supplies import Supplies
 from fedstride.worker.transfers import Transfers
 
@@ -30,7 +34,10 @@ class Worker:
         identity: Identity,
         link: Link,
         engage: Callable[[pb.Welcome], Engagement],
+        demands: Demands,
     ) -> None:
+        self._demands, self._budget = demands, Budget(state.budget, demands.per_example)
+        self._summand: Summand | None = None
         self._state, self.link, self._engage = state, link, engage
         self._globals = GlobalStore(state.globals)
         self._outbox = Outbox(state.update)
@@ -57,7 +64,7 @@ class Worker:
     def _wind_up(self, end: pb.End, *, stay: bool) -> None:
         self._outbox.clear()
         self._transfers.close()
-        self._engagement = None
+        self._engagement = self._summand = None
         if not end.failure:
             files.write_file(self._state.done, b"")
         self.link.acknowledge_end()
@@ -67,14 +74,19 @@ class Worker:
 
     def _obey(self, order: Order) -> None:
         if not self._engagement or self._engagement.welcome != order.welcome:
-            self._engagement = None  # so that two models are never in memory at once
+            self._engagement = self._summand = None  # so that two models are never in memory
+            self._demands.check(read_recipe(order.welcome).privacy)
             self._engagement = self._engage(order.welcome)
             self.link.announce_ready(order.welcome)
-        if not order.directive.HasField("assignment"):
-            return
+        if order.directive.HasField("assignment"):
+            self._deliver(self._engagement, order)
+        elif order.directive.HasField("summing"):
+            self._transfers.upload(self._answer(order.directive.summing), order)
+
+    def _deliver(self, engagement: Engagement, order: Order) -> None:
         assignment, began = order.directive.assignment, time.monotonic()
         try:
-            parcel = self._parcel(self._engagement, order)
+            parcel = self._guarded(engagement, self._parcel(engagement, order), order)
             verdict = self._transfers.upload(parcel, order)
         except Unstable as refusal:
             refused = pb.Update(ticket=assignment.ticket, defect=str(refusal))
@@ -88,12 +100,16 @@ class Worker:
 
     def _parcel(self, engagement: Engagement, order: Order) -> Parcel:
         assignment = order.directive.assignment
+        work = copy.copy(assignment)
+        work.ticket.attempt = 0  # another attempt at the round wants the same update
         key = Blob.of(
-            [engagement.digest.encode(), assignment.SerializeToString(deterministic=True)]
+            [engagement.digest.encode(), work.SerializeToString(deterministic=True)]
         ).digest
         if parcel := self._outbox.find(key):
+            parcel.update.ticket.CopyFrom(assignment.ticket)
             return parcel
         self._outbox.clear()
+        self._summand = None
         supplies = Supplies(
             self._globals, assignment, partial(self._transfers.download, order=order)
         )
@@ -101,14 +117,36 @@ class Worker:
             engagement.load_frozen(self._transfers.download(engagement.frozen, order))
         inputs, began = supplies.gather(engagement.packing, engagement.frozen), time.monotonic()
         parcel = engagement.work(assignment, inputs, supplies.save, order.check)
-        self._outbox.put(key, parcel, time.monotonic() - began)
+        self._outbox.put(key, parcel, time.monotonic() - began, durable=bool(engagement.cost))
         return parcel
+
+    def _guarded(self, engagement: Engagement, parcel: Parcel, order: Order) -> Parcel:
+        """What may leave the site: nothing beyond its budget, and under masks only keys so far."""
+        ticket, guarantee = parcel.update.ticket, engagement.recipe.privacy.per_example
+        if parcel.tensors and guarantee:
+            assert engagement.cost
+            digest = Blob.of(parcel.tensors).digest
+            if not self._budget.spend(ticket.run, guarantee, engagement.cost, digest):
+                return Parcel(pb.Update(ticket=ticket, defect=SPENT), [])
+        if not (parcel.tensors and engagement.fixed_point):
+            return parcel
+        if not self._summand or self._summand.is_used or self._summand.ticket != ticket:
+            start = self._globals.path(Blob.from_proto(order.directive.assignment.start))
+            self._summand = Summand(parcel, start, engagement)
+        return self._summand.announcement()
+
+    def _answer(self, question: pb.Summing) -> Parcel:
+        if self._summand and self._summand.can_answer(question):
+            return self._summand.answer(question, Openings(self._state.openings))
+        return Parcel(pb.Update(ticket=question.ticket, phase=question.phase, restarted=True), [])
 
 
 def _report(update: pb.Update, verdict: pb.Verdict, seconds: float) -> None:
     number = update.ticket.round
     if verdict.outcome == pb.Verdict.REJECTED:
         log.warning("round %d: the update was rejected: %s", number, verdict.reason)
+    elif verdict.outcome == pb.Verdict.ACCEPTED and update.examples and not update.steps:
+        log.info("round %d: trained in private, %.2f s", number, seconds)
     elif verdict.outcome == pb.Verdict.ACCEPTED and update.examples:
         loss, examples = update.train_loss, update.examples
         fields = {"round": number, "train_loss": loss, "examples": examples, "seconds": seconds}

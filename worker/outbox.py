@@ -1,6 +1,6 @@
 """The last update, kept so that sending it again never means training it again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ WORTH_SAVING = 2.0  # seconds of training; less is quicker to repeat after a cra
 
 class Parcel(NamedTuple):
     update: pb.Update
-    tensors: Sequence[Bytes]
+    tensors: Iterable[Bytes]
+    """They can be read again and again. An empty list if there are none."""
 
 
 class Outbox:
@@ -39,11 +40,13 @@ class Outbox:
         self._held = {}
         files.keep_only(self._folder, set())
 
-    def put(self, key: str, parcel: Parcel, seconds: float) -> None:
+    def put(self, key: str, parcel: Parcel, seconds: float, *, durable: bool) -> None:
         self._held = {key: parcel}
-        if seconds >= WORTH_SAVING:  # with no fsync: the digest in its name shows damage
+        if durable or seconds >= WORTH_SAVING:  # the digest in its name shows damage
             report = parcel.update.SerializeToString()
             name = f"{key}.{Blob.of([report, *parcel.tensors]).digest}"
             for suffix, pieces in ((".tensors", parcel.tensors), (".report", [report])):
                 with files.open_private(self._folder / (name + suffix), "wb") as file:
                     file.writelines(pieces)
+        if durable:
+            files.sync(*self._folder.iterdir(), self._folder)

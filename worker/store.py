@@ -21,6 +21,9 @@ class GlobalStore:
         self.durable: Future[None] = files.in_background(lambda: None)
         """Done when all that was obtained is on the disk; training need not wait for that."""
 
+    def path(self, blob: Blob) -> Path:
+        return self._folder / blob.digest
+
     def find(self, blob: Blob, beside: Blob | None = None) -> Path | None:
         """Only if it is whole."""
         path = self._folder / (_prefix(beside) + blob.digest)
@@ -32,7 +35,7 @@ class GlobalStore:
 
     def obtain(self, blob: Blob, download: Callable[[int], Iterable[Bytes]]) -> Path:
         """`download` gives the chunks from an offset. What it gave before it raised is kept."""
-        path = self._folder / blob.digest
+        path = self.path(blob)
         is_whole = blob.is_at(path)
         while not is_whole:
             is_whole = self._complete(path.with_suffix(".part"), blob, download)

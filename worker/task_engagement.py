@@ -2,6 +2,7 @@
 
 import torch
 
+from fedstride.common.accounting import Mechanism
 from fedstride.common.errors import FedstrideError
 from fedstride.common.loading import build
 from fedstride.common.manifest import Manifest
@@ -30,6 +31,15 @@ class TaskEngagement(Engagement):
         super().__init__(welcome, weights)
 
     def take_site(self, site: Site) -> None:
-        self.trainer = Trainer(
-            self.task, self._weights, self._recipe, site, self._device, self._has_batch_norm
-        )
+        parts = self.task, self._weights, self.recipe, site, self._device, self._has_batch_norm
+        if guarantee := self.recipe.privacy.per_example:
+            from fedstride.worker.private_training import PrivateTrainer
+
+            self.trainer = PrivateTrainer(*parts)
+            self.trainer.protect(guarantee, self.welcome.rounds)
+        else:
+            self.trainer = Trainer(*parts)
+
+    @property
+    def cost(self) -> tuple[Mechanism, int] | None:
+        return self.trainer.cost

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedstride.common.accounting import Mechanism
 from fedstride.common.batches import Batches, count_examples
 from fedstride.common.blobs import map_file
 from fedstride.common.errors import FedstrideError, users_code
@@ -25,6 +26,9 @@ from fedstride.worker.steering import Inputs, Steering
 
 
 class Trainer:
+    cost: tuple[Mechanism, int] | None = None
+    """What each round spends of the site's own privacy budget."""
+
     @users_code()
     def __init__(
         self,
@@ -36,14 +40,20 @@ class Trainer:
         has_batch_norm: bool,
     ) -> None:
         self._task, self._weights, self._model = task, weights, weights.model
-        self._recipe, self._site = recipe, site
+        self._recipe, self._site, self._device = recipe, site, device
         batches = partial(Batches, batch_size=recipe.local.batch_size, device=device)
         seed_everything(recipe.seed, "data", site.index)
-        self._train = batches(task.train_data(site), shuffle=True, no_lone_example=has_batch_norm)
+        self._data = task.train_data(site)
+        self._train = batches(self._data, shuffle=True, no_lone_example=has_batch_norm)
         test = task.test_data(site)
         self._test = None if test is None else batches(test)
         if not (self._train.examples and len(self._train)):
             log.warning("%s has no batch of training data, so it adds nothing", site.name)
+
+    @property
+    def steps(self) -> int:
+        local = self._recipe.local
+        return local.steps or (local.epochs or 1) * len(self._train)
 
     def work(
         self,
@@ -63,8 +73,7 @@ class Trainer:
             weights.refresh()
         if assignment.train and self._train.examples and len(self._train):
             self._begin("train", number, inputs.start, self._train)
-            local = self._recipe.local
-            steps = local.steps or (local.epochs or 1) * len(self._train)
+            steps = self.steps
             with users_code():
                 steering.begin(assignment, inputs, steps)
             batches = _checked(itertools.islice(self._epochs(), steps), check)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from benchmarks.convergence.trials import Curve, Setting, trial
@@ -107,8 +108,8 @@ def _search(method: Method, rate: float, cost: Callable[[Keys, float], tuple[flo
         for change in (factor, 1 / factor):
             walk("local.lr", lambda rate, change=change: _on_grid(rate * change))
         for key, (values, _) in method.axes.items():
-            walk(key, dict(zip(values, values[1:], strict=False)).get)
-            walk(key, dict(zip(values[1:], values, strict=False)).get)
+            walk(key, dict(pairwise(values)).get)
+            walk(key, dict(pairwise(reversed(values))).get)
     return best
 
 

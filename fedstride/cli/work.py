@@ -27,6 +27,22 @@ if TYPE_CHECKING:
 @options.option("--data", type=options.PATH, help="Given to the task as site.data.")
 @options.option("--algorithm", metavar="FILE:CLASS", help="The job's algorithm, if it is your own.")
 @options.address("--coordinator", help="Connect here, not to the invitation's address.")
+@options.option(
+    "--require-secure-aggregation",
+    is_flag=True,
+    help="Refuse a job that would see this site's update.",
+)
+@options.option(
+    "--require-epsilon",
+    type=click.FloatRange(0.01, 1000),
+    help="Refuse a job without per-example privacy this strong, and spend no more over all jobs.",
+)
+@options.option(
+    "--require-delta",
+    type=click.FloatRange(1e-15, 1, max_open=True),
+    default=1e-5,
+    help="The delta that goes with --require-epsilon.",
+)
 @options.option("--stay", is_flag=True, help="When the job ends, wait for the next.")
 @options.device
 @options.threads
@@ -37,17 +53,20 @@ def worker(
     data: Path | None,
     algorithm: str | None,
     coordinator: Address | None,
+    require_secure_aggregation: bool,
+    require_epsilon: float | None,
+    require_delta: float,
     stay: bool,
     device: str,
     threads: int | None,
 ) -> None:
     """Join a federation, or rejoin it."""
     from fedstride.worker.client import Host, work
+    from fedstride.worker.discretion import Demands
     from fedstride.worker.layout import WorkerState
 
-    host = Host(
-        task, Path(), data, coordinator, device, threads=threads, stay=stay, algorithm=algorithm
-    )
+    demands = Demands.of(require_secure_aggregation, require_epsilon, require_delta)
+    host = Host(task, Path(), data, coordinator, device, 0, threads, stay, algorithm, demands)
     work(WorkerState(state), partial(_read_invitation, invite), host)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedstride.common import allocator
+from fedstride.common.accounting import Mechanism
 from fedstride.common.arrival import Spares
 from fedstride.common.blobs import rechunk, save
 from fedstride.common.devices import use_device
@@ -51,6 +52,7 @@ class Answer(NamedTuple):
     defect: str | None
     """What the coordinator's inspection found in its tensors."""
     seconds: float
+    cost: tuple[Mechanism, int] | None
 
 
 class Player:
@@ -80,7 +82,9 @@ class Player:
                 intake.close(*astuple(intake.arrival.tally.blob()))
             except Defect as error:
                 defect = str(error)
-        return Answer(parcel.update.SerializeToString(), defect, time.monotonic() - began)
+        return Answer(
+            parcel.update.SerializeToString(), defect, time.monotonic() - began, engagement.cost
+        )
 
     def _become(self, site: Site) -> None:
         """Each site has its own attributes of the task, as it would in a process of its own."""

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedstride.common import files
+from fedstride.common.blobs import map_file
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
+from fedstride.common.moves import shares
 from fedstride.common.site import Site
 from fedstride.coordinator.assignments import Assignments
 from fedstride.coordinator.inspection import report_defect
@@ -15,6 +18,7 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.simulator.crew import Crew
 from fedstride.simulator.player import Answer, Part
 from fedstride.simulator.shelf import Shelf
+from fedstride.worker.budget import SPENT
 
 
 class Simulation:
@@ -45,8 +49,7 @@ class Simulation:
         run.finish()
 
     def _play(self, *, trains: bool) -> Round:
-        job, number = self.run.job, self.run.progress.head.round + 1
-        round_ = Round(number, job.workers, job.seed, self._roster, trains=trains)
+        round_ = self.run.next_round(self._roster, None, trains=trains)
         while isinstance(decision := round_.advance(now=0), Wait):
             parts = [self._part(round_, name) for name in round_.unanswered]
             assert parts, decision.reason
@@ -54,6 +57,8 @@ class Simulation:
                 self._hear(round_, part.site.name, answer)
         if isinstance(decision, Halt):
             self.run.halt(round_, decision.reason)
+        if self.run.needs_secure_sum(round_):
+            self._round_off(round_)
         self.run.close(round_, self._roster.members)
         return round_
 
@@ -75,12 +80,32 @@ class Simulation:
         malformed = report_defect(update, self.run.manifest)
         if update.examples and not malformed:
             round_.bytes_up += self.run.spool.update_size
-        if defect := malformed or answer.defect:
+        if defect := malformed or answer.defect or self._charge(name, update, answer):
             round_.reject(name, defect, None if malformed else update)
             log.warning("round %d rejected the update of %s: %s", round_.number, name, defect)
         else:
             round_.accept(name, update)
             round_.seconds[name] = answer.seconds
+
+    def _charge(self, name: str, update: pb.Update, answer: Answer) -> str | None:
+        member, guarantee = self.run.progress.members[name], self.run.job.privacy.per_example
+        if guarantee and answer.cost and update.examples:
+            if not (ledger := member.ledger.plus(*answer.cost)).is_within(guarantee):
+                return SPENT
+            member.ledger = ledger
+        return None
+
+    def _round_off(self, round_: Round) -> None:
+        """Put the updates into fixed point. Masks cancel exactly, so none need be made."""
+        run, fixed = self.run, self.run.spool.fixed_point
+        assert fixed
+        examples = {name: update.examples for name, update in round_.accepted.items()}
+        start = run.store.path(run.progress.head.blob)
+        for name, share in shares(examples, run.job.algorithm.max_share).items():
+            if share:
+                path = run.spool.path(round_.number, self._roster.members[name])
+                words = b"".join(fixed.encode(start, [map_file(path)], share, []))
+                files.write_file(path, words, durable=False)
 
 
 def _download_size(assignment: pb.Assignment) -> int:

@@ -1,0 +1,51 @@
+"""An update as a move from its global: its length, and each site's share of their mean."""
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from fedstride.common.blobs import Bytes
+from fedstride.common.numbers import Array, is_floating, widen
+from fedstride.common.packing import Packing, Role, Span
+
+Key = TypeVar("Key")
+
+
+@np.errstate(all="ignore")
+def move_of(span: Span, start: Path, piece: Bytes) -> Array:
+    """Where the global holds an infinity or a NaN, as in a mask, there is none."""
+    before, after = span.values(start), widen(piece, span.dtype)
+    if not is_floating(span.dtype):
+        return (after.astype(np.int64) - before.astype(np.int64)).astype(np.float64)
+    move: Array = after - before
+    if not np.isfinite(move).all():
+        move[~np.isfinite(before)] = 0
+    return move
+
+
+def lengths(packing: Packing, start: Path, update: Iterable[Bytes]) -> dict[Role, float]:
+    """The Euclidean length of the move of the trainable parameters, and of the floating buffers."""
+    squares: dict[Role, float] = {"trainable": 0.0, "buffer": 0.0}
+    for span, piece in packing.split(update):
+        if is_floating(span.dtype):
+            with np.errstate(over="ignore"):
+                squares[span.role] += np.square(move_of(span, start, piece), dtype="f8").sum()
+    return {role: math.sqrt(square) for role, square in squares.items()}
+
+
+def shrinkage(length: float, bound: float) -> float:
+    return 1.0 if length <= bound else bound / length
+
+
+def shares(examples: Mapping[Key, int], most: float | None) -> dict[Key, float]:
+    """By examples, but none above `most`. Where too few sites make that impossible, all alike."""
+    sizes = sorted(filter(None, examples.values()), reverse=True)
+    capped, rest, cap = 0, sum(sizes), max(most or 1.0, 1 / len(sizes))
+    for size in sizes[:-1]:
+        if (1 - capped * cap) * size / rest <= cap:
+            break
+        capped, rest = capped + 1, rest - size
+    return {key: min(cap, (1 - capped * cap) * size / rest) for key, size in examples.items()}

@@ -1,0 +1,154 @@
+"""The coordinator's side of one attempt at secure aggregation (Bonawitz et al. 2017). No I/O.
+
+It follows a closed Round, whose updates brought public keys in place of tensors. Its three phases
+each ask those who answered the one before: SHARE their secrets, send the MASKed update, and REVEAL
+the shares that cancel the masks. Below the threshold the attempt is given up, and nothing opens.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from fedstride.common import limits, masks, shamir
+from fedstride.common.logs import listing, log
+from fedstride.common.masks import KEY_BYTES, Mask
+from fedstride.coordinator.roster import Roster
+from fedstride.coordinator.round import Close, Halt, Round, Wait
+from fedstride.proto import federation_pb2 as pb
+
+_WANTED = {pb.SHARE: "key shares", pb.MASK: "masked updates", pb.REVEAL: "unmasking shares"}
+_SHARE_SIZES = {pb.SHARE: 2 * shamir.SHARE_BYTES + 16, pb.REVEAL: shamir.SHARE_BYTES}
+
+
+@dataclass(frozen=True)
+class Retry:
+    reason: str
+
+
+class SecureSum:
+    def __init__(self, round_: Round, roster: Roster, deadline: float | None) -> None:
+        self.round, self._roster, self._deadline = round_, roster, deadline
+        # An empty site adds nothing, and so hides nothing.
+        updates = {name: update for name, update in round_.accepted.items() if update.examples}
+        self.peers = {
+            name: pb.Peer(index=roster.members[name], examples=update.examples, keys=update.keys)
+            for name, update in sorted(updates.items(), key=lambda item: roster.members[item[0]])
+        }
+        self.threshold = len(updates) // 2 + 1
+        self._quorum = max(self.threshold, round_.quorum - (len(round_.accepted) - len(updates)))
+        self._listed = pb.Peers(threshold=self.threshold, peers=self.peers.values())
+        self.phase, self._since = pb.PHASE_UNSPECIFIED, 0.0
+        self._asked: dict[str, None] = dict.fromkeys(self.peers)
+        self._answers: dict[pb.Phase.ValueType, dict[str, pb.Shares]] = defaultdict(dict)
+        self._dropped: dict[str, str] = {}
+        self._refusals: dict[str, str] = {}
+        self._is_open = False
+
+    @property
+    def survivors(self) -> list[str]:
+        """Those whose masked updates came."""
+        return [name for name in self.peers if name in self._answers[pb.MASK]]
+
+    @property
+    def unanswered(self) -> list[str]:
+        return [name for name in self._asked if name not in self._answers[self.phase]]
+
+    def begin(self, phase: pb.Phase.ValueType, now: float) -> list[str]:
+        """Says who is asked."""
+        if self.phase:
+            self._asked = dict.fromkeys(self._answers[self.phase])
+        self.phase, self._since, self._is_open = phase, now, True
+        return list(self._asked)
+
+    def wants(self, name: str) -> bool:
+        is_awaited = name not in self._answers[self.phase] and name not in self._dropped
+        return self._is_open and name in self._asked and is_awaited
+
+    def question(self, name: str, ticket: pb.Ticket) -> pb.Summing:
+        question, index = pb.Summing(ticket=ticket, phase=self.phase), self.peers[name].index
+        if self.phase == pb.SHARE:
+            question.peers.CopyFrom(self._listed)
+        elif self.phase == pb.MASK:
+            for sender, sealed in self._answers[pb.SHARE].items():
+                question.inbox.shares[self.peers[sender].index] = sealed.shares[index]
+        else:
+            question.survivors.extend(self.peers[each].index for each in self.survivors)
+        return question
+
+    def take(self, name: str, reply: pb.Update) -> None:
+        """In the MASK phase, once the update is spooled."""
+        assert self.wants(name) and reply.phase == self.phase
+        subjects = {pb.SHARE: [*self.peers], pb.MASK: [], pb.REVEAL: [*self._answers[pb.SHARE]]}
+        expected = {
+            self.peers[each].index: _SHARE_SIZES[self.phase] for each in subjects[self.phase]
+        }
+        if reply.restarted:
+            self._dropped[name] = "it restarted"
+        elif reply.defect:
+            self._refuse(name, reply.defect[: limits.REASON_LENGTH])
+        elif {index: len(share) for index, share in reply.shares.shares.items()} != expected:
+            self._refuse(name, "its shares are malformed")
+        else:
+            self._answers[self.phase][name] = reply.shares
+
+    def _refuse(self, name: str, reason: str) -> None:
+        self._dropped[name] = self._refusals[name] = reason
+
+    def advance(self, now: float) -> Wait | Close | Halt | Retry:
+        """Close means that the phase is over."""
+        answered, is_late = (
+            self._answers[self.phase],
+            now - self._since > (self._deadline or math.inf),
+        )
+        for name in filter(self.wants, self._asked):
+            excuse = self._roster.absence(name, now) if name in self._roster.members else "revoked"
+            if excuse or is_late:
+                self._dropped[name] = excuse or "past the deadline"
+        awaited = list(filter(self.wants, self._asked))
+        least = self.threshold if self.phase == pb.REVEAL else self._quorum
+        is_enough = self.phase == pb.REVEAL and len(answered) >= least
+        number, wanted = self.round.number, _WANTED[self.phase]
+        if awaited and not is_enough and len(answered) + len(awaited) >= least:
+            return Wait(f"round {number} is waiting for {wanted} from {listing(awaited)}")
+        self._is_open = False
+        if len(answered) >= least:
+            return Close()
+        lost = listing([f"{name} ({why})" for name, why in sorted(self._dropped.items())], most=3)
+        reason = f"round {number} cannot get the {least} {wanted} it needs, without {lost}"
+        # Another attempt would meet the same refusals.
+        return Halt(reason) if len(self.peers) - len(self._refusals) < least else Retry(reason)
+
+    def open(self) -> Close | Halt:
+        """Leave the round with its survivors alone, and with what cancels their masks."""
+        revealed = sorted(self._answers[pb.REVEAL].items())[: self.threshold]
+        survivors = {name: self.peers[name] for name in self.survivors}
+        context, residue = masks.context_of(self._listed), []
+        for name in self._answers[pb.SHARE]:
+            peer = self.peers[name]
+            secret = shamir.combine(
+                {self.peers[holder].index: each.shares[peer.index] for holder, each in revealed}
+            )
+            if name in survivors and masks.commitment(secret) == peer.keys.commitment:
+                residue.append(Mask(secret, -1))
+            elif name not in survivors and masks.public(secret) == peer.keys.mask:
+                # The dropout's own masks are just the opposite of those left uncancelled.
+                residue += masks.pair_masks(peer.index, secret, survivors.values(), context)
+            else:
+                return Halt(f"the shares of the secret of {name} do not fit together")
+        for name in self.peers.keys() - survivors.keys():
+            del self.round.accepted[name]
+            log.warning(
+                "round %d went on without %s (%s)", self.round.number, name, self._dropped[name]
+            )
+        self.round.residue = residue
+        return Close()
+
+
+def keys_defect(keys: pb.Keys) -> str | None:
+    """Checked on arrival, or one bad key would make every other worker refuse."""
+    try:
+        for key in (keys.sealing, keys.mask):
+            masks.agree(bytes(KEY_BYTES), key, b"")
+    except ValueError:
+        return "it has no keys for secure aggregation"
+    return None if len(keys.commitment) == KEY_BYTES else "its keys are malformed"

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from fedstride.common import files
+from fedstride.common.errors import FedstrideError
 from fedstride.common.state import StateFolder
 
 
@@ -21,3 +23,16 @@ class CoordinatorState(StateFolder):
         self.saved = path / "saved"
         self.status = path / "status.json"
         self.simulated = path / "simulated"
+
+    def claim(self, *, simulated: bool) -> None:
+        """Real workers keep their own anchors and a simulation keeps them here, so never both."""
+        if not self.progress.exists():
+            self.simulated.unlink(missing_ok=True)
+            if simulated:
+                files.write_file(self.simulated, b"")
+        elif simulated != self.simulated.exists():
+            held = "a run with real workers" if simulated else "a simulation"
+            raise FedstrideError(
+                f"{self.path} holds {held}, which this command cannot continue. Use another "
+                "--state folder."
+            )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedstride.common import allocator
 from fedstride.common.address import Address
-from fedstride.common.errors import FedstrideError, describe
+from fedstride.common.errors import describe
 from fedstride.common.job import Job
 from fedstride.common.logs import log
 from fedstride.coordinator import federation, listener
@@ -43,10 +43,7 @@ def serve(
     allocator.share_heaps()
     state.create()
     with state.locked():
-        if state.simulated.exists():
-            raise FedstrideError(
-                f"{state.path} holds a simulation, which only `fedstride simulate` can continue."
-            )
+        state.claim(simulated=False)
         authority = federation.open_authority(state, host.authority)
         asyncio.run(_serve(job, folder, state, host, authority, watch))
 

@@ -131,7 +131,9 @@ class _AlgorithmStep:
             draft.add(np.ascontiguousarray(block.kept[name], start.dtype).view(np.uint8).data)
         if not np.isfinite(widen(narrow(following.copy(), span.dtype), span.dtype)).all():
             raise Diverged("the algorithm's next global is not finite")
-        return narrow_beside_infinities(np.where(finite, following, mean), span, self._start)
+        # What did not move keeps its bits, since -0.0 + 0 is 0.0.
+        following = np.where(finite, np.where(following == start, start, following), mean)
+        return narrow_beside_infinities(following, span, self._start)
 
     def _state(self, name: str, like: Array) -> Array:
         state = np.zeros_like(like)

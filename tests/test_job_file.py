@@ -56,6 +56,10 @@ def test_settings_override_the_file(read):
         ("options.big=99999999999999999999", "options accepts whole numbers of up to 64 bits"),
         ("options.day=2020-01-01", "options accepts text, numbers"),
         ("options.deep=" + "[" * 20 + "]" * 20, "nested 16 deep at most"),
+        ("algorithm.mu=0.1", "algorithm.mu is for fedprox, fedacg, not stride"),
+        ("algorithm.norm_bound=mean", 'algorithm.norm_bound accepts a number above 0, or "median"'),
+        ("privacy.epsilon=3", "the nearest known one is privacy.per_site.epsilon"),
+        ("privacy.per_site.clip=3", "privacy.per_site.epsilon is required"),
         ("rounds", "--set takes KEY=VALUE"),
         ("rounds.x=1", "rounds is not a table"),
     ],
@@ -84,3 +88,28 @@ def test_a_bad_file(read, text, message):
 def test_options_reach_workers_with_their_types_and_order():
     options = {"z": 1, "a": 1.0, "t": True, "list": [[], {}, "", 0, None], "b": {"y": -2, "x": ""}}
     assert repr(from_table(to_table(options))) == repr(options)
+
+
+MASKS, NOISE = "privacy.secure_aggregation=true", "privacy.per_site.epsilon=1"
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ([MASKS, "algorithm.aggregate=median"], "which masks hide"),
+        ([MASKS, "algorithm.norm_bound=1"], "which masks hide"),
+        ([MASKS, "transport.compression=int8"], "do not compress"),
+        ([MASKS, "workers.quorum=1"], "a sum of one"),
+        ([MASKS, "workers.count=1001"], "set workers.per_round"),
+        ([MASKS, NOISE, "workers.per_round=2"], "too few to open"),
+        ([NOISE, "algorithm.aggregate=trimmed-mean"], "sized for a mean"),
+        ([NOISE, "workers.per_round=2", "workers.quorum=2"], "any number of sites"),
+        ([NOISE, "algorithm.name=scaffold"], "no noise covers"),
+        (["algorithm.max_share=0.2"], "could not add up to 1"),
+        (["algorithm={name='fedavgm', momentum=0.6, worker_momentum=0.5}"], "is 1.1, and must"),
+        (["algorithm={name='fedavgm', momentum=0, lr=2, worker_momentum=0.5}"], "add up to diverg"),
+    ],
+)
+def test_settings_that_cannot_work_together_are_refused_with_the_reason(read, settings, reason):
+    with pytest.raises(FedstrideError, match=reason):
+        read(LEAST, *settings)

@@ -37,12 +37,18 @@ class Engagement:
     """A subclass supplies the `trainer`: a task's, or a user's own loop."""
 
     trainer: Trains
+    has_dp_sgd = False
 
     def __init__(self, welcome: pb.Welcome, weights: Weights) -> None:
         self.welcome, self._weights = welcome, weights
         self.digest = Blob.of([welcome.SerializeToString()]).digest
         self.frozen = Blob.from_proto(welcome.frozen)
         self.recipe = read_recipe(welcome)
+        if self.recipe.privacy.per_example and not self.has_dp_sgd:
+            raise FedstrideError(
+                "The job sets privacy.per_example, which a loop of your own cannot give. Run its "
+                "task with `fedstride worker`."
+            )
         self.packing = weights.manifest.moving
         self.codec = Codec.named(self.recipe.transport.compression, self.packing)
         self.fixed_point = FixedPoint.of(self.recipe.privacy, self.packing)

@@ -1,5 +1,6 @@
 """DP-SGD through Opacus. The algorithm's hooks see only noised gradients, and so cost nothing."""
 
+import logging
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,10 +16,12 @@ from fedstride.common.privacy_settings import Guarantee
 from fedstride.worker.steering import Steering
 from fedstride.worker.training import Trainer
 
+_handlers = logging.root.handlers[:]
 with requiring_extra("privacy"):
     from opacus import GradSampleModule
     from opacus.optimizers import DPOptimizer
 
+logging.root.handlers = _handlers  # Opacus adds one, through which every library would print
 warnings.filterwarnings("ignore", "Full backward hook is firing")  # on every first layer
 
 

@@ -19,6 +19,7 @@ class TaskEngagement(Engagement):
     """`trainer` holds a site's data. A worker takes one site, and a simulator many in turn."""
 
     trainer: Trainer
+    has_dp_sgd = True
 
     def __init__(self, welcome: pb.Welcome, task_class: type[Task], device: torch.device) -> None:
         self._device, expected = device, Manifest.from_proto(welcome.manifest)

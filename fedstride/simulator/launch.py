@@ -9,7 +9,7 @@ from pathlib import Path
 from fedstride import processes
 from fedstride.common import files
 from fedstride.common.devices import use_device
-from fedstride.common.errors import FedstrideError, describe
+from fedstride.common.errors import describe
 from fedstride.common.job import Job
 from fedstride.common.logs import log
 from fedstride.coordinator.layout import CoordinatorState
@@ -55,9 +55,10 @@ def simulate_job(
                 if time.monotonic() > due:
                     report(Status(state="running"))
                     due = time.monotonic() + TICK
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             with suppress(OSError):  # the failure may be of this very disk
-                report(Status(state="failed", error=describe(error)))
+                why = "A site failed." if isinstance(error, SystemExit) else describe(error)
+                report(Status(state="failed", error=why))
             raise
         report(Status(state="done"))
     log.info("done: the model is %s", run.store.state.model)
@@ -69,12 +70,7 @@ def open_simulation(job: Job, folder: Path, path: Path, means: Means) -> Iterato
     state, data = CoordinatorState(path), job.workers.data_paths(folder)
     state.create()
     with state.locked():
-        if state.authority.exists():
-            raise FedstrideError(
-                f"{path} holds a run with real workers, who have its anchors. Use another --state "
-                "folder for a simulation."
-            )
-        files.write_file(state.simulated, b"")
+        state.claim(simulated=True)
         threads = means.threads or processes.threads_each(job.workers)
         cast = Cast(job.task, job.algorithm.name, folder, means.device, threads)
         with _hire(cast, path, job.workers.per_round or job.workers.count, means) as crew:

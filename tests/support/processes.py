@@ -18,6 +18,8 @@ _CONTEXT.set_forkserver_preload(
         "fedstride.local",
         "fedstride.coordinator.service",
         "fedstride.simulator.launch",
+        "dp_accounting",
+        "fedstride.worker.private_training",
         __name__,
     ]
 )

@@ -275,3 +275,73 @@ class Spoiled(Bowl):
                 "dtype": torch.zeros(2, dtype=torch.float64),
             }[self.how]
         return super().loss(model, batch)
+
+
+class Line(fedstride.Task):
+    """One number w, from 0. Site i's loss is (w - targets[i]) ** 2 / 2."""
+
+    def __init__(self, targets=(4, 8), sizes=None):
+        self.targets, self.sizes = targets, sizes or [1] * len(targets)
+
+    def model(self):
+        return nn.ParameterDict({"w": torch.zeros(1, dtype=torch.float64)})
+
+    def train_data(self, site):
+        return TensorDataset(torch.full((self.sizes[site.index],), float(self.targets[site.index])))
+
+    def loss(self, model, batch):
+        return (model["w"] - batch[0]).square().mean() / 2
+
+
+class Flat(fedstride.Task):
+    """Every example's gradient is `slope` in each of `width` weights, wherever they are."""
+
+    def __init__(self, width=20_000, slope=0.0, examples=10):
+        self.width, self.slope, self.examples = width, slope, examples
+
+    def model(self):
+        model = nn.Linear(self.width, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        return model
+
+    def train_data(self, site):
+        return TensorDataset(torch.full((self.examples, self.width), float(self.slope)))
+
+    def test_data(self, site):
+        return self.train_data(site)
+
+    def loss(self, model, batch):
+        return model(batch[0]).mean()
+
+
+class Counting(Flat):
+    def model(self):
+        model = super().model()
+        model.register_buffer("seen", torch.zeros(1))
+        return model
+
+    def loss(self, model, batch):
+        model.seen += len(batch[0])
+        return super().loss(model, batch)
+
+
+class SignStep(fedstride.Algorithm):
+    """Workers add their last round's number to each step; the coordinator takes a signed step."""
+
+    keeps = ("count",)
+
+    def __init__(self, size):
+        self.size = size
+
+    def after_step(self, local):
+        local.parameters[0] -= local.memory[0] * local.numbers["push"] if local.memory else 0
+
+    def finish(self, local):
+        return [torch.full_like(local.parameters[0], local.number)]
+
+    def combine(self, block):
+        block.kept["count"] += 1
+        return block.start + self.size * block.kept["count"] * np.sign(block.mean - block.start)
+
+    def conclude(self, closing):
+        self.numbers["push"] = 100.0

@@ -1,14 +1,17 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+RUNTIME := $(VENV)/runtime
 READY := $(VENV)/ready
 PROTOC := build/protoc
 PROTO_OUT ?= .
+BENCHMARKS := $(addprefix bench-,fashion joining lora masks page privacy race robust scale shapes \
+	simulation step table)
 
 .PHONY: demo test lint proto check-proto check-wheel chaos soak
-.PHONY: bench bench-peers bench-shapes bench-scale bench-step bench-fashion bench-race
+.PHONY: bench bench-peers $(BENCHMARKS) convergence
 
-demo: $(READY)
+demo: $(RUNTIME)
 	$(BIN)/fedstride demo
 
 test: $(READY)
@@ -31,21 +34,23 @@ BENCH := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
 bench-peers: $(READY)
 	$(BIN)/python -m benchmarks.environments
 
-bench bench-race: bench-peers
+bench bench-masks bench-race bench-simulation: bench-peers
 bench:
 	$(BENCH) benchmarks.rounds $(ARGS)
 
-bench-race bench-shapes bench-scale bench-step bench-fashion: $(READY)
+$(BENCHMARKS): $(READY)
 	$(BENCH) benchmarks.$(@:bench-%=%) $(ARGS)
 
-bench-shapes: $(VENV)/bench-ready
-$(VENV)/bench-ready: requirements/bench.txt $(READY)
-	$(BIN)/pip install -q -r $<
+convergence: $(READY)
+	$(BIN)/python -m benchmarks.convergence $(ARGS)
+
+$(RUNTIME): pyproject.toml requirements/runtime.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -r requirements/runtime.txt -e .
 	touch $@
 
-$(READY): pyproject.toml requirements/runtime.txt requirements/dev.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -r requirements/dev.txt -e .
+$(READY): requirements/dev.txt $(RUNTIME)
+	$(BIN)/pip install -q -r $<
 	touch $@
 
 # Generated code needs a runtime as new as its generator, so an old one has its own environment.

@@ -1,14 +1,15 @@
 """How much privacy has been spent, by the Renyi accountant of Google's dp-accounting."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 from pydantic import BaseModel
 
 from fedstride.common.errors import FedstrideError, requiring_extra
-from fedstride.common.numbers import Array
 from fedstride.common.privacy_settings import Guarantee
+
+if TYPE_CHECKING:  # `status` reads ledgers, and must not wait for numpy
+    from fedstride.common.numbers import Array
 
 # Whole ones above 2 only: the others take a slow series, which fails to converge at small noise.
 _ORDERS = (*range(2, 65), 80, 96, 128, 192, 256, 384, 512, 1024)
@@ -62,10 +63,11 @@ def calibrate(guarantee: Guarantee, rate: float, times: int) -> Mechanism:
 
 
 @cache
-def _curve(mechanism: Mechanism) -> Array:
+def _curve(mechanism: Mechanism) -> "Array":
     with requiring_extra("privacy"):
         from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, rdp
 
     accountant = rdp.RdpAccountant(_ORDERS)
     accountant.compose(PoissonSampledDpEvent(mechanism.rate, GaussianDpEvent(mechanism.noise)))
-    return np.asarray(accountant.rdp)
+    curve: Array = accountant.rdp
+    return curve

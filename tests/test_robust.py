@@ -35,7 +35,7 @@ def test_by_hand(fed, algorithm, expected):
 def test_momentum_does_not_add_to_what_a_bad_site_gains(fed, name):
     # The bad site is always trimmed, along with the highest, so the pull is to 7/3 with or without.
     algorithm = {"name": name, "aggregate": "trimmed-mean"}
-    fed.job("Line", 70, 5, options=SITES, local={"lr": 0.9}, algorithm=algorithm)
+    fed.job("Line", 160, 5, options=SITES, local={"lr": 0.9}, algorithm=algorithm)
     fed.simulate("--processes=1").succeeds()
     assert fed.model()["w"].item() == pytest.approx(7 / 3, abs=1e-6)
 

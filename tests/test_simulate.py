@@ -39,7 +39,8 @@ def without_times(fed):
 def test_it_gives_the_bytes_and_the_lines_of_run(fed, tmp_path, task, sections):
     with Federation(tmp_path / "real") as real:
         status = real.job(task, 4, 5, **sections).run().wait()
-    assert fed.job(task, 4, 5, **sections).simulate("--processes=2").wait() == status
+    processes = 1 if task == "Spoiled" else 2  # it counts its rounds, in one process's memory
+    assert fed.job(task, 4, 5, **sections).simulate(f"--processes={processes}").wait() == status
     assert without_times(fed) == without_times(real)
     assert fed.status().state == real.status().state == ("failed" if status else "done")
 

@@ -31,7 +31,7 @@ class RayCrew(Crew, AbstractContextManager["RayCrew"]):
         self._cast = replace(cast, folder=Path())  # Ray starts each player in a copy of the folder
         inside = state.resolve().is_relative_to(self._folder)
         excluded = [f"/{state.resolve().relative_to(self._folder)}"] if inside else []
-        shipped = {"working_dir": str(self._folder), "excludes": [*excluded, ".*", "*.invite"]}
+        shipped = {"working_dir": str(self._folder), "excludes": [*excluded, ".?*", "*.invite"]}
         try:
             ray.init(address, runtime_env=shipped, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError, RayError) as error:

@@ -41,8 +41,8 @@ def describe_feature(rows: Rows, name: str, *, keep: bool) -> Column:
         return _categories(cells)
     values = _known(cells, kind, rows)
     if kind.dates:
-        low, high = (date(1970, 1, 1) + timedelta(days) for days in _inner_ends(values))
-        return Column(dates=[date(low.year, 1, 1), date(min(high.year + 1, 9999), 1, 1)])
+        first, last = (date(1970, 1, 1) + timedelta(days) for days in _inner_ends(values))
+        return Column(dates=[date(first.year, 1, 1), date(min(last.year + 1, 9999), 1, 1)])
     if not keep and _counts_off(values):
         raise LeftOut("numbered like an identifier")
     if np.isin(values, (0, 1)).all():

@@ -103,6 +103,7 @@ class Process:
 
 def _main(arguments, folder, stdout, stderr, setup, environment):
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     os.chdir(folder)
     os.environ.update({"FEDSTRIDE_THREADS": "1", "FEDSTRIDE_DEVICE": "cpu"} | (environment or {}))
     for stream, path in ((sys.stdout, stdout), (sys.stderr, stderr)):

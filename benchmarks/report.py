@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median
 
 from benchmarks.measurement import Measurement
 from benchmarks.work import Work
@@ -55,6 +55,11 @@ def _table(title: str, results: Sequence[Result], baseline: str) -> str:
 def table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     cells = [[_number(x) if isinstance(x, float) else str(x) for x in row] for row in rows]
     return "\n".join(f"| {' | '.join(row)} |" for row in [titles, ["---"] * len(titles), *cells])
+
+
+def spread(values: Sequence[float], form: str) -> str:
+    """The mean, and the least and greatest."""
+    return f"{fmean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def _cell(values: list[float], baseline: list[float] | None) -> str:

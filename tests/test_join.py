@@ -126,6 +126,16 @@ def test_with_no_test_scores_the_training_loss_can_stop_the_run(fed):
     assert [line["train_loss"] for line in fed.lines()] == [2, 1]
 
 
+def test_a_script_refuses_a_job_that_is_less_private_than_its_owner_demands(fed, monkeypatch):
+    weights_job(fed, Point(), 3).coordinator()
+    monkeypatch.setenv("FEDSTRIDE_REQUIRE_SECURE_AGGREGATION", "yes")
+    with pytest.raises(fedstride.FedstrideError, match="requires secure aggregation"):
+        climb(fed)
+    monkeypatch.setenv("FEDSTRIDE_REQUIRE_EPSILON", "3")
+    with pytest.raises(fedstride.FedstrideError, match="demands per-example privacy"):
+        climb(fed)
+
+
 def test_leaving_the_loop_gives_back_everything_and_loses_nothing(fed):
     coordinator = weights_job(fed, Point(), 3).coordinator()
     model, optimizer, step = climber()

@@ -55,7 +55,7 @@ def work(state: WorkerState, invitation: Callable[[], Credential | None], host: 
         engagement.take_site(Site(site.name, host.data, site.index, site.count))
         return engagement
 
-    with open_worker(state, invitation, host.coordinator, engage, host.demands) as worker:
+    with open_worker(state, invitation, host.coordinator, host.demands, engage) as worker:
         shutdown.on_signal(partial(worker.link.close, "it was stopped"))
         worker.serve(stay=host.stay)
 
@@ -65,8 +65,8 @@ def open_worker(
     state: WorkerState,
     invitation: Callable[[], Credential | None],
     coordinator: Address | None,
+    demands: Demands,
     engage: Callable[[pb.Welcome], Engagement],
-    demands: Demands = NO_DEMANDS,
 ) -> Iterator[Worker]:
     """Enrolled and connecting. It changes nothing about the process, so a script can host it."""
     state.create()

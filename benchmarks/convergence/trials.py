@@ -4,13 +4,14 @@ import hashlib
 import json
 import logging
 import math
+import multiprocessing
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from fedstride.common.errors import Halted
 from fedstride.common.job import Job
@@ -18,7 +19,9 @@ from fedstride.common.logs import log
 from fedstride.simulator.launch import Means, open_simulation
 
 KEPT = Path("build/convergence")
+SEEDS, TUNING_SEED = (0, 1, 2), 100
 REACH = 2  # a smoothed score is the mean of its round and of this many on either side
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,12 @@ def trial(job: Job, metric: str, target: float = math.inf, give_up: float = math
         json.dump({"job": json.loads(name), "curve": vars(curve)}, draft)
     Path(draft.name).replace(kept)
     return curve
+
+
+def on_every_core(function: Callable[..., Result], cases: Iterable[tuple]) -> dict[tuple, Result]:
+    cases = list(cases)
+    with multiprocessing.get_context("fork").Pool() as pool:
+        return dict(zip(cases, pool.starmap(function, cases, chunksize=1), strict=True))
 
 
 def _run(job: Job, metric: str, suffices: Callable[[Curve], bool]) -> Curve:

@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from benchmarks.convergence.trials import Curve, Setting, trial
+from benchmarks.convergence.trials import TUNING_SEED, Curve, Setting, trial
 
 TRIALS = 8
-SEED = 100
 Keys = dict[str, Any]
 
 
@@ -73,7 +72,7 @@ def tuned(setting: Setting, name: str) -> Keys:
     """FedAvg is tuned to get as far as it can, and every other method to get there soonest."""
 
     def curve(keys: Keys, *limits: float) -> Curve:
-        return trial(setting.job(keys, SEED, "validation"), setting.metric, *limits)
+        return trial(setting.job(keys, TUNING_SEED, "validation"), setting.metric, *limits)
 
     if name == "fedavg":
         return _search(METHODS[name], setting.rate, lambda keys, _: (-peak(curve(keys), setting),))

@@ -1,18 +1,12 @@
 """The command that a site runs."""
 
-import sys
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from fedstride.cli import options
 from fedstride.common.address import Address
-from fedstride.common.errors import FedstrideError
-
-if TYPE_CHECKING:
-    from fedstride.common.credentials import Credential
 
 
 @click.command()
@@ -63,32 +57,12 @@ def worker(
     """Join a federation, or rejoin it."""
     from fedstride.worker.client import Host, work
     from fedstride.worker.discretion import Demands
+    from fedstride.worker.invitation import read_invitation
     from fedstride.worker.layout import WorkerState
 
     demands = Demands.of(require_secure_aggregation, require_epsilon, require_delta)
     host = Host(task, Path(), data, coordinator, device, 0, threads, stay, algorithm, demands)
-    work(WorkerState(state), partial(_read_invitation, invite), host)
-
-
-def _read_invitation(path: Path | None) -> "Credential | None":
-    from fedstride.common.credentials import INVITATION_BYTES, INVITATION_PREFIX, Credential
-
-    if path is None:
-        return None
-    if INVITATION_PREFIX in str(path) and len(str(path)) > 255:  # and must not be quoted back
-        raise FedstrideError(
-            "--invite takes a file, not the invitation itself, which other users could read in "
-            "the process list. Save it to a file, or pass - and paste it."
-        )
-    if str(path) == "-":
-        return Credential.from_invitation(_standard_input(INVITATION_BYTES))
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return Credential.from_invitation(file.read(INVITATION_BYTES))
-
-
-@cache
-def _standard_input(limit: int) -> str:
-    return sys.stdin.readline(limit) if sys.stdin.isatty() else sys.stdin.read(limit)
+    work(WorkerState(state), partial(read_invitation, invite), host)
 
 
 COMMANDS = [worker]

@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 from torch import nn
 from torch.optim import Optimizer
 
-from fedstride.cli.work import _read_invitation
 from fedstride.common.address import Address
 from fedstride.common.errors import FedstrideError
 from fedstride.joining.follower import follow
@@ -19,8 +18,11 @@ from fedstride.joining.leader import Membership, lead
 from fedstride.joining.ranks import Ranks
 from fedstride.joining.round import Round
 from fedstride.joining.script import Evaluate, Script
+from fedstride.worker.discretion import Demands
+from fedstride.worker.invitation import read_invitation
 from fedstride.worker.layout import WorkerState
 
+_NO = "", "0", "false", "f", "no", "n", "off"  # as the command line reads them
 _loops: WeakValueDictionary[Path, Generator[Round, None, None]] = WeakValueDictionary()
 
 
@@ -33,6 +35,7 @@ def join(
     state: str | os.PathLike[str] | None = None,
     invite: str | os.PathLike[str] | None = None,
     coordinator: str | None = None,
+    require_secure_aggregation: bool = False,
     evaluate: Evaluate | None = None,
     test_examples: int | None = None,
 ) -> Generator[Round, None, None]:
@@ -42,8 +45,8 @@ def join(
     update. It calls `optimizer.step()` `steps` times, on the site's `examples`. Before that,
     `evaluate(model)` scores the global, as a dict of means over `test_examples`.
 
-    `state`, `invite` and `coordinator` are those of `fedstride worker`, and likewise default to
-    FEDSTRIDE_STATE, FEDSTRIDE_INVITE and FEDSTRIDE_COORDINATOR.
+    `state`, `invite`, `coordinator` and `require_secure_aggregation` are the options of
+    `fedstride worker`, and likewise default to FEDSTRIDE_STATE and so on.
     """
     script = Script(model, optimizer, examples, steps, evaluate, test_examples)
     folder, invitation = _option("STATE", state), _option("INVITE", invite)
@@ -54,8 +57,9 @@ def join(
     address, path = _option("COORDINATOR", coordinator), _path(folder)
     membership = Membership(
         WorkerState(path),
-        partial(_read_invitation, _path(invitation) if invitation else None),
+        partial(read_invitation, _path(invitation) if invitation else None),
         Address.parse(address) if address else None,
+        _demands(require_secure_aggregation),
     )
     # As when a notebook's cell is run again. The folder's lock does not keep out its own process.
     if earlier := _loops.get(path):
@@ -67,6 +71,16 @@ def join(
 def _rounds(script: Script, membership: Membership) -> Generator[Round, None, None]:
     with closing(Ranks()) as ranks, script.hooks.attached():
         yield from lead(script, ranks, membership) if ranks.is_first else follow(script, ranks)
+
+
+def _demands(secure_aggregation: bool) -> Demands:
+    if _option("REQUIRE_EPSILON", None):
+        raise FedstrideError(
+            "FEDSTRIDE_REQUIRE_EPSILON demands per-example privacy, which a loop of your own "
+            "cannot give. Run a task with `fedstride worker`."
+        )
+    is_set = _option("REQUIRE_SECURE_AGGREGATION", None).lower() not in _NO
+    return Demands(secure_aggregation or is_set)
 
 
 def _option(name: str, given: str | os.PathLike[str] | None) -> str:

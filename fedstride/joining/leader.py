@@ -14,6 +14,7 @@ from fedstride.joining.relay import Relay
 from fedstride.joining.round import Round
 from fedstride.joining.script import Script
 from fedstride.worker.client import open_worker
+from fedstride.worker.discretion import Demands
 from fedstride.worker.layout import WorkerState
 from fedstride.worker.stride import Unstable
 
@@ -22,6 +23,7 @@ class Membership(NamedTuple):
     state: WorkerState
     invitation: Callable[[], Credential | None]
     coordinator: Address | None
+    demands: Demands
 
 
 class _Left(FedstrideError):

@@ -12,10 +12,11 @@ PER_EXAMPLE, COMPRESSION = "privacy.per_example", "transport.compression"
 ROBUST = "a median, trimmed mean or norm bound"
 ALONE, CROWD = "a round or quorum of 1", f"over {limits.MASKED_WORKERS} workers a round"
 SAMPLED = "privacy.per_site with workers.per_round"
-LOW_CAP = "so few workers a round"
+CAP, LOW_CAP = "algorithm.max_share", "so few workers a round"
 
 CONFLICTS = [
     (MASKS, ROBUST, "those need the single updates, which masks hide"),
+    (MASKS, CAP, "a dropout would change the shares, and two sums could be told apart"),
     (MASKS, COMPRESSION, "masked numbers do not compress"),
     (MASKS, ALONE, "a sum of one hides nothing"),
     (MASKS, CROWD, "each needs a mask for every other; set workers.per_round"),
@@ -27,8 +28,9 @@ CONFLICTS = [
     ("scaffold", PER_SITE, "no noise covers its control"),
     ("scaffold", PER_EXAMPLE, "it needs each site's number of steps, which is withheld"),
     ("scaffold", ROBUST, "a bad site would reach its control in full"),
+    ("scaffold", CAP, "a large site would reach its control in full"),
     ("scaffold", "local.lr = 0", "it divides by that rate"),
-    ("algorithm.max_share", LOW_CAP, "their shares could not add up to 1"),
+    (CAP, LOW_CAP, "their shares could not add up to 1"),
 ]
 
 
@@ -45,7 +47,7 @@ def refuse_conflicts(job: "Job") -> None:
         CROWD: chosen > limits.MASKED_WORKERS,
         SAMPLED: privacy.per_site and chosen < workers.count,
         LOW_CAP: (algorithm.max_share or 1) * chosen < 1 - 1e-9,
-        "algorithm.max_share": algorithm.max_share,
+        CAP: algorithm.max_share,
         "local.lr = 0": not job.local.lr,
         "scaffold": algorithm.name == "scaffold",
         "weights": job.weights,

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from fedstride.common.numbers import Array
 from fedstride.proto import federation_pb2 as pb
 
+OPENED = "it has helped to open this round's sum over other workers"
 KEY_BYTES = 32
 _STRETCH = 1 << 17  # bytes at a time, so that the stream is still in the cache when it is added
 _ZEROS = memoryview(bytes(_STRETCH))

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from fedstride.common.blobs import Bytes
+from fedstride.common.errors import FedstrideError
 from fedstride.common.numbers import Array, is_floating, widen
 from fedstride.common.packing import Packing, Role, Span
 
@@ -26,6 +27,19 @@ def move_of(span: Span, start: Path, piece: Bytes) -> Array:
     return move
 
 
+def require_moves(packing: Packing, start: Path, update: Iterable[Bytes]) -> None:
+    """Where only moves are aggregated, a buffer that left infinity would silently stay there."""
+    for span, piece in packing.split(update):
+        if span.role == "buffer" and is_floating(span.dtype):
+            left = np.isfinite(widen(piece, span.dtype)) & ~np.isfinite(span.values(start))
+            if left.any():
+                name = packing.name_at(span.start + int(left.argmax()) * span.size // span.numbers)
+                raise FedstrideError(
+                    f"The buffer {name} starts at infinity and then leaves it, which secure and "
+                    "robust aggregation cannot follow. Give it a finite first value."
+                )
+
+
 def lengths(packing: Packing, start: Path, update: Iterable[Bytes]) -> dict[Role, float]:
     """The Euclidean length of the move of the trainable parameters, and of the floating buffers."""
     squares: dict[Role, float] = {"trainable": 0.0, "buffer": 0.0}
@@ -40,7 +54,7 @@ def shrinkage(length: float, bound: float) -> float:
     return 1.0 if length <= bound else bound / length
 
 
-def shares(examples: Mapping[Key, int], most: float | None) -> dict[Key, float]:
+def shares(examples: Mapping[Key, int], most: float | None = None) -> dict[Key, float]:
     """By examples, but none above `most`. Where too few sites make that impossible, all alike."""
     sizes = sorted(filter(None, examples.values()), reverse=True)
     capped, rest, cap = 0, sum(sizes), max(most or 1.0, 1 / len(sizes))

@@ -42,30 +42,39 @@ class Aggregation:
         self, round_: Round, updates: Mapping[str, pb.Update], commit: Callable[[], None]
     ) -> Aggregate | None:
         """None where the global stays as it is."""
-        job, members, number = self._job, self._progress.members, round_.number
+        members, number = self._progress.members, round_.number
         trained = {name: update for name, update in updates.items() if update.examples}
         spooled = {name: self._spool.path(number, members[name].index) for name in trained}
-        paths, cap = list(spooled.values()), job.algorithm.max_share
-        start, masked = self._store.path(self._progress.head.blob), None
-        if not (trained or self.privacy):
-            self._check_for_examples(number)
-            return None
-        if trained and self._spool.fixed_point:
-            masked = MaskedMean(self._spool.fixed_point, round_, spooled, start, cap)
+        start = self._store.path(self._progress.head.blob)
         if self.privacy:
             if not self._progress.release:  # or else a crash came after it, and it stands
-                total = masked.total if masked else self.privacy.clipped_sum(start, paths)
-                self.privacy.release(start, total)
+                masked = self._masked(round_, spooled, start)
+                total = (
+                    masked.total if masked else self.privacy.clipped_sum(start, [*spooled.values()])
+                )
+                self.privacy.release(start, total, list(updates))
                 commit()
             return self._released(number, self.privacy)
-        weights = shares({name: update.examples for name, update in trained.items()}, cap).values()
-        weighted, closing = list(map(Contribution, paths, weights)), self._closing(number, trained)
-        if masked:
+        if not trained:
+            if not round_.rejected:
+                self._check_for_examples(number)
+            return None
+        closing, settings = self._closing(number, trained), self._job.algorithm
+        if masked := self._masked(round_, spooled, start):
             return Aggregate(closing, each_block(masked.block, self._packing), None)
-        if job.algorithm.is_robust:
-            mean = robust_aggregate(self._packing, start, weighted, job.algorithm)
-            return Aggregate(closing, mean, None)
-        return Aggregate(closing, aggregate(self._packing, start, weighted), paths)
+        weights = shares(
+            {name: each.examples for name, each in trained.items()}, settings.max_share
+        )
+        weighted = [Contribution(path, weights[name]) for name, path in spooled.items()]
+        if settings.is_robust:
+            return Aggregate(
+                closing, robust_aggregate(self._packing, start, weighted, settings), None
+            )
+        return Aggregate(closing, aggregate(self._packing, start, weighted), [*spooled.values()])
+
+    def _masked(self, round_: Round, spooled: dict[str, Path], start: Path) -> MaskedMean | None:
+        fixed = self._spool.fixed_point
+        return MaskedMean(fixed, round_, spooled, start) if fixed and spooled else None
 
     def _released(self, number: int, privacy: SitePrivacy) -> Aggregate:
         """The algorithm learns nothing of who took part."""

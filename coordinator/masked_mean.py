@@ -19,12 +19,7 @@ from fedstride.coordinator.round import Round
 
 class MaskedMean:
     def __init__(
-        self,
-        fixed: FixedPoint,
-        round_: Round,
-        paths: Mapping[str, Path],
-        start: Path,
-        max_share: float | None,
+        self, fixed: FixedPoint, round_: Round, paths: Mapping[str, Path], start: Path
     ) -> None:
         if len(paths) < 2:
             raise Halted(
@@ -37,7 +32,7 @@ class MaskedMean:
         # The dropouts had their shares too.
         peers = round_.reports.keys() - round_.rejected.keys()
         examples = {name: round_.reports[name].examples for name in peers}
-        by_name = shares(examples, max_share)
+        by_name = shares(examples)
         self._share = math.fsum(by_name[name] for name in paths)
 
     def block(self, span: Span) -> Bytes:

@@ -90,7 +90,7 @@ def _resume(progress: Progress, store: RunStore, job: Job) -> None:
         store.verified(blob, f"the checkpoint of round {done}")
     if progress.release:
         store.verified(progress.release, f"the noised mean of round {done + 1}")
-    if progress.survivors and not job.privacy.secure_aggregation:
+    if not (progress.release or job.privacy.secure_aggregation):
         progress.survivors = []
     if job.algorithm.name != progress.job["algorithm"]["name"]:
         progress.kept, progress.numbers = {}, {}

@@ -93,7 +93,7 @@ class Progress(BaseModel):
     release: Blob | None = None
     """The next round's noised mean, once it has been drawn."""
     survivors: list[str] = []
-    """Over whom the next round's secure sum has begun to be opened."""
+    """Who is in that release, or in a secure sum that has begun to be opened."""
     members: dict[str, Member] = {}
     first_losses: dict[str, float] = {}
     """The untrained model's losses, against which divergence is judged."""

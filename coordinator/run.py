@@ -71,7 +71,7 @@ class Run:
 
     def next_round(self, roster: Roster, last: Round | None, *, trains: bool) -> Round:
         number, draw = self.progress.head.round + 1, None
-        if trains and (survivors := self.progress.survivors):
+        if trains and (survivors := self.progress.survivors) and not self.progress.release:
             draw = Draw(survivors, quorum=len(survivors))
         elif trains and self._aggregation.privacy:
             draw = self._aggregation.privacy.draw(list(roster.members))
@@ -83,7 +83,7 @@ class Run:
 
     def needs_secure_sum(self, round_: Round) -> bool:
         trained = sum(bool(update.examples) for update in round_.accepted.values())
-        return self.job.privacy.secure_aggregation and trained > 1
+        return self.job.privacy.secure_aggregation and trained > 1 and not self.progress.release
 
     def record_survivors(self, names: list[str]) -> None:
         self.progress.survivors = names
@@ -100,6 +100,8 @@ class Run:
             if round_.trains and not self.is_trained:
                 self._advance(round_, updates)
         except Diverged as alarm:
+            if self.progress.release:  # it is paid for, and would only diverge again
+                self.progress.release, self.progress.survivors = None, []
             self.halt(round_, f"it diverged after round {self.progress.head.round}: {alarm}")
         self.commit()
         self.spool.recycle()

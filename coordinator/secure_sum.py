@@ -96,22 +96,21 @@ class SecureSum:
 
     def advance(self, now: float) -> Wait | Close | Halt | Retry:
         """Close means that the phase is over."""
-        answered, is_late = (
-            self._answers[self.phase],
-            now - self._since > (self._deadline or math.inf),
-        )
+        least = self.threshold if self.phase == pb.REVEAL else self._quorum
+        lacks = least - len(self._answers[self.phase])
+        # As in a plain round, the deadline binds only once there are enough without the late.
+        is_late = lacks <= 0 and now - self._since > (self._deadline or math.inf)
         for name in filter(self.wants, self._asked):
             excuse = self._roster.absence(name, now) if name in self._roster.members else "revoked"
             if excuse or is_late:
                 self._dropped[name] = excuse or "past the deadline"
         awaited = list(filter(self.wants, self._asked))
-        least = self.threshold if self.phase == pb.REVEAL else self._quorum
-        is_enough = self.phase == pb.REVEAL and len(answered) >= least
+        is_enough = self.phase == pb.REVEAL and lacks <= 0
         number, wanted = self.round.number, _WANTED[self.phase]
-        if awaited and not is_enough and len(answered) + len(awaited) >= least:
+        if awaited and not is_enough and len(awaited) >= lacks:
             return Wait(f"round {number} is waiting for {wanted} from {listing(awaited)}")
         self._is_open = False
-        if len(answered) >= least:
+        if lacks <= 0 or (self.phase == pb.REVEAL and masks.OPENED in self._refusals.values()):
             return Close()
         lost = listing([f"{name} ({why})" for name, why in sorted(self._dropped.items())], most=3)
         reason = f"round {number} cannot get the {least} {wanted} it needs, without {lost}"
@@ -121,6 +120,8 @@ class SecureSum:
     def open(self) -> Close | Halt:
         """Leave the round with its survivors alone, and with what cancels their masks."""
         revealed = sorted(self._answers[pb.REVEAL].items())[: self.threshold]
+        if len(revealed) < self.threshold:
+            return self._forgo()
         survivors = {name: self.peers[name] for name in self.survivors}
         context, residue = masks.context_of(self._listed), []
         for name in self._answers[pb.SHARE]:
@@ -141,6 +142,16 @@ class SecureSum:
                 "round %d went on without %s (%s)", self.round.number, name, self._dropped[name]
             )
         self.round.residue = residue
+        return Close()
+
+    def _forgo(self) -> Close:
+        """After a rollback and a revocation, say, no attempt at this round could ever open."""
+        log.warning(
+            "round %d leaves the global as it is: its sum was opened before, over other workers",
+            self.round.number,
+        )
+        self.round.accepted.clear()
+        self.round.rejected |= dict.fromkeys(self.peers, "a second sum of this round was refused")
         return Close()
 
 

@@ -41,6 +41,8 @@ class SitePrivacy:
 
     def draw(self, members: Sequence[str]) -> Draw | None:
         """Not from the job's seed: sampling only adds privacy if nobody can tell who was in."""
+        if self._progress.release:  # a crash came after it, and it is of these sites
+            return Draw(self._progress.survivors, quorum=0)
         if self.mechanism.rate == 1:
             return None
         chosen = chance.sample(len(members), self.mechanism.rate)
@@ -50,7 +52,7 @@ class SitePrivacy:
         scales = scales_within(self._guarantee.clip, self._packing, start, paths)["trainable"]
         return lambda span: sum_of_moves(span, start, list(map(Contribution, paths, scales)))
 
-    def release(self, start: Path, total: Callable[[Span], Array]) -> None:
+    def release(self, start: Path, total: Callable[[Span], Array], names: list[str]) -> None:
         """Noise the `total` of the clipped moves, and charge for it. Commit before any use."""
         deviation = self.mechanism.noise * self._guarantee.clip
 
@@ -61,4 +63,5 @@ class SitePrivacy:
             return moved(span, start, (total(span) + noise) / self._expected)
 
         self._progress.release = self._store.put(each_block(noised, self._packing))
+        self._progress.survivors = names
         self._progress.ledger = self._progress.ledger.plus(self.mechanism, 1)

@@ -6,13 +6,17 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 from opacus.accountants import RDPAccountant
 from scipy import stats
+from torch import nn
 
+import fedstride
 from fedstride.common import chance
 from fedstride.common.accounting import Ledger, Mechanism, calibrate
 from fedstride.common.privacy_settings import Guarantee
-from tests.support.faults import die
+from fedstride.worker.example_gradients import ExampleGradients
+from tests.support.faults import die, replace
 from tests.support.federation import Federation
 
 FEDAVG = {"algorithm": {"name": "fedavg"}}
@@ -67,6 +71,8 @@ def test_neither_the_draw_nor_the_noise_follows_the_seed(fed, tmp_path):
             each.job("Flat", 30, 12, **sections, **FEDAVG).simulate("--processes=1").succeeds()
     chosen, others = ([line["workers"] for line in each.lines()] for each in (fed, again))
     assert chosen != others
+    fed.command("report", fed.state, "--out", "page.html").succeeds()
+    assert "site-" not in (fed.folder / "page.html").read_text()
     assert len(set(map(len, chosen))) > 2
     # Every round adds the same noise, however many came.
     deviation = math.sqrt(30) * calibrate(Guarantee(epsilon=8), 2 / 12, 30).noise / 2
@@ -84,6 +90,7 @@ def test_the_budget_outlasts_a_crash_a_rollback_and_more_rounds(fed):
     assert fed.simulate("--processes=1", setup=crash).wait() == -signal.SIGKILL
     progress = json.loads((fed.state / "run.json").read_text())
     assert progress["checkpoints"][2]["blob"] == drawn
+    assert fed.lines()[1]["workers"] == ["site-0", "site-1"]
     assert [times for _, times in progress["ledger"]["uses"]] == [3]
     fed.admin("rollback", "1").succeeds()
     for more in ([], ["--set=rounds=40"]):
@@ -112,6 +119,57 @@ def test_each_example_is_clipped_and_each_step_is_noised_under_the_acceleration(
     assert [line["train_loss"] for line in fed.lines()] == [None, None]
     fed.admin("rollback", "1").succeeds()
     getattr(fed, command)().fails("would exceed its privacy budget")
+
+
+class Tagger(fedstride.Task):
+    """Its batch's loss mixes the examples twice: by BatchNorm, and by counting their labels."""
+
+    def __init__(self, is_recurrent):
+        self.is_recurrent = is_recurrent
+
+    def model(self):
+        norm = nn.BatchNorm1d(3, affine=False, track_running_stats=False)
+        parts = {"norm": norm, "memory": nn.LSTM(5, 5, batch_first=True), "idle": nn.Linear(1, 1)}
+        model = nn.ModuleDict(parts)
+        model.scale = nn.Parameter(torch.ones(5))  # which no layer uses
+        return model
+
+    def train_data(self, site): ...
+
+    def loss(self, model, batch):
+        scores = model["norm"](batch["inputs"]) * model.scale
+        if self.is_recurrent and scores.sum() != 0.5:
+            scores = model["memory"](scores)[0]
+        return nn.functional.cross_entropy(scores, batch["labels"])
+
+
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_an_examples_gradient_is_its_own_whoever_shares_its_batch(is_recurrent):
+    torch.manual_seed(0)
+    inputs, labels = torch.randn(4, 3, 5), torch.randint(3, (4, 5))
+    labels[0, 1:], inputs[3, 0, 0] = -100, torch.nan
+    model = (task := Tagger(is_recurrent)).model()
+    rows = ExampleGradients(task, model).of({"inputs": inputs, "labels": labels}, 4)
+    for row in range(3):
+        loss = task.loss(model, {"inputs": inputs[row, None], "labels": labels[row, None]})
+        alone = torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
+        torch.testing.assert_close([each[row] for each in rows], list(alone))
+    assert rows[0][:3].any(dim=1).all()
+    assert not any(each[3].any() for each in rows)
+
+
+def test_a_halt_costs_the_other_sites_nothing(fed):
+    sections = {"privacy": {"per_example.epsilon": 2}, "workers": {"quorum": 2}}
+    coordinator = fed.job("Flat", 1, 2, **sections).coordinator()
+    spent = replace("worker.budget:Budget.spend", never)
+    for process in (fed.worker("site-0"), fed.worker("site-1", setup=spent), coordinator):
+        process.fails("privacy budget")
+    for process in (fed.coordinator(), *fed.workers()):
+        process.succeeds()
+
+
+def never(*_):
+    return False
 
 
 def test_steps_with_an_empty_batch_are_noised_too(fed):

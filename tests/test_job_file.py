@@ -99,6 +99,8 @@ MASKS, NOISE = "privacy.secure_aggregation=true", "privacy.per_site.epsilon=1"
         ([MASKS, "algorithm.aggregate=median"], "which masks hide"),
         ([MASKS, "algorithm.norm_bound=1"], "which masks hide"),
         ([MASKS, "transport.compression=int8"], "do not compress"),
+        ([MASKS, "algorithm.max_share=1"], "a dropout would change the shares"),
+        (["algorithm={name='scaffold', max_share=1}"], "a large site would reach"),
         ([MASKS, "workers.quorum=1"], "a sum of one"),
         ([MASKS, "workers.count=1001"], "set workers.per_round"),
         ([MASKS, NOISE, "workers.per_round=2"], "too few to open"),

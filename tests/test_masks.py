@@ -15,11 +15,11 @@ from fedstride.common.job import Workers
 from fedstride.common.packing import Packing, TensorSpec
 from fedstride.common.privacy_settings import Guarantee, Privacy
 from fedstride.coordinator.roster import Roster
-from fedstride.coordinator.round import Close, Halt, Round
+from fedstride.coordinator.round import Close, Halt, Round, Wait
 from fedstride.coordinator.secure_sum import Retry, SecureSum
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.masking import Masker, Unsafe
-from fedstride.worker.summand import Openings
+from fedstride.worker.openings import Openings
 
 
 class Attempt:
@@ -122,6 +122,17 @@ def test_the_record_of_openings_outlasts_its_process_and_a_torn_write(tmp_path):
     for subjects in (["round 1", "update c"], ["round 3", "update a"], ["round 2"]):
         with pytest.raises(Unsafe):
             Openings(path).record(subjects, {0, 2})
+    Openings(path).record(["round 3"], {0, 1})  # a refusal records nothing
+
+
+def test_a_deadline_drops_the_late_only_once_enough_have_answered():
+    attempt = Attempt(3)
+    secure = attempt.sum = SecureSum(attempt.round, attempt.roster, deadline=1)
+    for name in secure.begin(pb.SHARE, 0)[:2]:
+        assert isinstance(secure.advance(5), Wait)
+        secure.take(name, attempt.answer(int(name), secure.question(name, pb.Ticket())))
+    assert isinstance(secure.advance(0.5), Wait)
+    assert secure.advance(5) == Close()
 
 
 def test_shamir_by_hand_and_at_its_threshold():

@@ -40,6 +40,16 @@ def test_momentum_does_not_add_to_what_a_bad_site_gains(fed, name):
     assert fed.model()["w"].item() == pytest.approx(7 / 3, abs=1e-6)
 
 
+@pytest.mark.parametrize(("name", "gain"), [("fedavg", 1), ("stride", 1 / 1.8)])
+def test_momentum_does_not_amplify_what_a_norm_bound_lets_through(fed, name, gain):
+    # The bad site always gets a move of -3 through, so the four others settle where each moves by
+    # 3 / 4. That move is 0.9 * (4 - w), which a stride from an anchor at w makes 1.8 times.
+    options, algorithm = {"targets": [4, 4, 4, 4, -1000]}, {"name": name, "norm_bound": 3}
+    fed.job("Line", 100, 5, options=options, local={"lr": 0.9}, algorithm=algorithm)
+    fed.simulate("--processes=1").succeeds()
+    assert fed.model()["w"].item() == pytest.approx(4 - gain * 0.75 / 0.9, abs=1e-6)
+
+
 @pytest.mark.parametrize("aggregate", ["median", "trimmed-mean", "mean"])
 def test_huge_values_and_counters_do_not_get_through_at_any_stretch(
     tmp_path, monkeypatch, aggregate

@@ -35,12 +35,13 @@ def test_the_result_is_the_plain_mean_within_the_stated_error(fed, tmp_path):
 
 
 def test_every_kind_of_tensor(fed):
-    fed.job("Zoo", 2, 3, local={"lr": 0.01}, **MASKED)
-    # A buffer that leaves infinity has no move to send.
+    fed.job("Zoo", 2, 3, **MASKED).simulate().fails("The buffer lowest starts at infinity")
+    fed.job("FiniteZoo", 2, 3, local={"lr": 0.01}, **MASKED)
+    (fed.state / "run.json").unlink()
     fed.run().succeeds()
     model, first = fed.model(), Menagerie().state_dict()
     assert model["seen"].tolist() == [True] * 3
-    assert model["lowest"] == first["lowest"]
+    assert 0 < model["lowest"] < 2  # a mean of the sites' indices
     for name in UNTOUCHED - {"frozen"}:
         assert bits(model[name]) == bits(first[name]), name
 
@@ -119,8 +120,20 @@ def test_workers_open_no_second_sum_for_a_coordinator_that_forgot(fed):
     (fed.state / "run.json").write_text(json.dumps(progress | {"survivors": []}))
     fed.workers()
     coordinator = fed.coordinator("--set=workers.quorum=4")
-    coordinator.fails("it has helped to open this round's sum over other workers")
-    assert not fed.lines()
+    assert "its sum was opened before, over other workers" in coordinator.succeeds().stderr
+    assert (fed.lines()[0]["workers"], fed.model()["w"].item()) == ([], 0)
+
+
+def test_a_round_that_is_rolled_back_is_not_opened_without_a_revoked_site(fed):
+    coordinator = fed.job("Line", 2, 4, workers={"quorum": 3}, **HALF_WAY, **MASKED).coordinator()
+    for process in (*fed.workers(), coordinator):
+        process.succeeds()
+    fed.admin("rollback", "1").succeeds()
+    fed.admin("revoke", "site-3").succeeds()
+    for process in (fed.coordinator("--set=rounds=3"), *fed.workers(3)):
+        process.succeeds()
+    assert [len(line["workers"]) for line in fed.lines()] == [4, 0, 3]
+    assert fed.model()["w"].item() == pytest.approx((15 / 4 + 14 / 3) / 2, abs=1e-12)
 
 
 def test_a_move_beyond_the_range_is_rejected_by_name(fed):

@@ -50,5 +50,5 @@ def require_still_buffers(packing: Packing, start: Path, update: Iterable[Bytes]
             raise FedstrideError(
                 f"Training changed the buffer {packing.name_at(span.start + first)}, which "
                 "differential privacy cannot cover. In place of BatchNorm, use GroupNorm or "
-                "LayerNorm; or register the buffer with persistent=False."
+                "LayerNorm."
             )

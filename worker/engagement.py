@@ -13,6 +13,7 @@ from fedstride.common.errors import FedstrideError, users_code
 from fedstride.common.fixed_point import FixedPoint
 from fedstride.common.job import Recipe
 from fedstride.common.loading import imported_algorithm
+from fedstride.common.moves import require_moves
 from fedstride.common.privacy_settings import withhold
 from fedstride.common.values import from_table
 from fedstride.common.weights import Weights
@@ -99,6 +100,8 @@ class Engagement:
         tensors = list(self._weights.pack(self.packing))
         if self.recipe.privacy.is_differential:
             require_still_buffers(self.packing, inputs.start, tensors)
+        if self.fixed_point or self.recipe.algorithm.is_robust:
+            require_moves(self.packing, inputs.start, tensors)
         if self.fixed_point and (defect := self.fixed_point.defect(inputs.start, tensors)):
             update.defect = defect
             return Parcel(update, [])

@@ -18,11 +18,12 @@ from fedstride.worker.engagement import Engagement, read_recipe
 from fedstride.worker.identity import Identity
 from fedstride.worker.layout import WorkerState
 from fedstride.worker.link import Link
+from fedstride.worker.openings import Openings
 from fedstride.worker.orders import Order, Withdrawn
 from fedstride.worker.outbox import Outbox, Parcel
 from fedstride.worker.store import GlobalStore
 from fedstride.worker.stride import Unstable
-from fedstride.worker.summand import Openings, Summand
+from fedstride.worker.summand import Summand
 from fedstride.worker.supplies import Supplies
 from fedstride.worker.transfers import Transfers
 
@@ -62,10 +63,10 @@ class Worker:
         log.info("the job was done already, and its coordinator is gone; --stay waits for one")
 
     def _wind_up(self, end: pb.End, *, stay: bool) -> None:
-        self._outbox.clear()
         self._transfers.close()
         self._engagement = self._summand = None
-        if not end.failure:
+        if not end.failure:  # or else the round may go on, and must not cost a budget twice
+            self._outbox.clear()
             files.write_file(self._state.done, b"")
         self.link.acknowledge_end()
         if end.failure and not stay:

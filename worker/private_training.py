@@ -1,7 +1,7 @@
 """DP-SGD through Opacus. The algorithm's hooks see only noised gradients, and so cost nothing."""
 
 import logging
-import warnings
+import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,16 +13,16 @@ from fedstride.common.accounting import calibrate
 from fedstride.common.batches import Batches
 from fedstride.common.errors import FedstrideError, requiring_extra, users_code
 from fedstride.common.privacy_settings import Guarantee
+from fedstride.common.randomness import seed_everything
+from fedstride.worker.example_gradients import ExampleGradients
 from fedstride.worker.steering import Steering
 from fedstride.worker.training import Trainer
 
 _handlers = logging.root.handlers[:]
 with requiring_extra("privacy"):
-    from opacus import GradSampleModule
     from opacus.optimizers import DPOptimizer
 
 logging.root.handlers = _handlers  # Opacus adds one, through which every library would print
-warnings.filterwarnings("ignore", "Full backward hook is firing")  # on every first layer
 
 
 class PrivateTrainer(Trainer):
@@ -59,7 +59,7 @@ class PrivateTrainer(Trainer):
     @users_code()
     def _descend(self, batches: Iterable[Any], steering: Steering) -> tuple[float, float]:
         assert self.cost
-        parameters = [each for each in self._model.parameters() if each.requires_grad]
+        parameters: list[Any] = [each for each in self._model.parameters() if each.requires_grad]
         own = self._task.optimizer(parameters, self._recipe.local.lr)
         private = _Optimizer(
             own,
@@ -67,20 +67,17 @@ class PrivateTrainer(Trainer):
             max_grad_norm=self._guarantee.clip,
             expected_batch_size=self._batch_size,
         )
-        hooked = GradSampleModule(self._model.train(), strict=False)
-        try:
-            for batch, size in batches:
-                private.zero_grad(set_to_none=True)
-                if size:
-                    self._task.loss(self._model, batch).backward()
-                _complete_samples(parameters, size)
-                private.pre_step()
-                steering.before_step()
-                own.step()
-                steering.after_step()
-        finally:
-            hooked.to_standard_module()
-        self._model.zero_grad()
+        # Whoever knew the draws of dropout or augmentation could tell which row each example had.
+        seed_everything(secrets.randbits(63))
+        gradients = ExampleGradients(self._task, self._model.train())
+        for batch, size in batches:
+            for parameter, rows in zip(parameters, gradients.of(batch, size), strict=True):
+                parameter.grad_sample = rows
+            private.pre_step()
+            steering.before_step()
+            own.step()
+            steering.after_step()
+            private.zero_grad(set_to_none=True)
         return 0.0, 0.0
 
 
@@ -92,14 +89,3 @@ class _Optimizer(DPOptimizer):  # type: ignore[misc]
             noise = torch.from_numpy(chance.normal(total.numel())).view(total.shape)
             noised = total.cpu() + self.noise_multiplier * self.max_grad_norm * noise
             parameter.grad = noised.to(parameter).view_as(parameter)
-
-
-def _complete_samples(parameters: Iterable[Any], size: int) -> None:
-    for parameter in parameters:
-        if parameter.grad_sample is None:  # the batch was empty, or did not use it
-            parameter.grad_sample = parameter.new_zeros(()).expand(size, *parameter.shape)
-        elif not torch.is_tensor(parameter.grad_sample) or len(parameter.grad_sample) != size:
-            raise FedstrideError(
-                "privacy.per_example needs one forward pass for each batch, in which the first "
-                "dimension of every layer's input counts the examples."
-            )

@@ -1,53 +1,18 @@
-"""A worker's update on its way into a secure sum, and its record of the sums it helped to open."""
+"""A worker's update on its way into a secure sum."""
 
 import copy
-import hashlib
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fedstride.common import files
-from fedstride.common.blobs import Blob, Bytes
+from fedstride.common.blobs import Bytes
 from fedstride.common.moves import shares
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.engagement import Engagement
 from fedstride.worker.masking import Masker, Unsafe
+from fedstride.worker.openings import Openings
 from fedstride.worker.outbox import Parcel
-
-
-class Openings:
-    """Two sums over different workers would differ by someone's update, so none is opened twice."""
-
-    _SIZE = 16
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def record(self, subjects: Iterable[str], survivors: set[int]) -> None:
-        """Durably; or raises, if one of the `subjects` was opened over other survivors."""
-        keys, value, size = (
-            map(self._hash, subjects),
-            self._hash(str(sorted(survivors))),
-            self._SIZE,
-        )
-        with files.open_private(self._path, "a+b") as file:
-            file.truncate(file.tell() // (2 * size) * (2 * size))  # a crash may have torn the last
-            file.seek(0)
-            records = file.read()
-            for key in keys:
-                if (at := records.find(key)) < 0:
-                    file.write(key + value)
-                elif records[at + size : at + 2 * size] != value:
-                    raise Unsafe("it has helped to open this round's sum over other workers")
-            file.flush()
-            os.fsync(file.fileno())
-        if not records:
-            files.sync(self._path.parent)
-
-    def _hash(self, text: str) -> bytes:
-        return hashlib.sha256(text.encode()).digest()[: self._SIZE]
 
 
 class Summand:
@@ -55,7 +20,7 @@ class Summand:
         assert engagement.fixed_point
         self.ticket = copy.copy(parcel.update.ticket)
         self._parcel, self._start, self._index = parcel, start, engagement.welcome.site.index
-        self._fixed, self._max_share = engagement.fixed_point, engagement.recipe.algorithm.max_share
+        self._fixed = engagement.fixed_point
         self._masker = Masker(self._index, parcel.update.examples)
 
     @property
@@ -95,11 +60,11 @@ class Summand:
     def _share(self) -> float:
         assert self._masker.peers is not None
         examples = {peer.index: peer.examples for peer in self._masker.peers.peers}
-        return shares(examples, self._max_share)[self._index]
+        return shares(examples)[self._index]
 
     def _subjects(self) -> list[str]:
-        """The round; and the update itself, which a rollback or a new run could ask for again."""
-        ticket, digest = self.ticket, Blob.of(self._parcel.tensors).digest
+        """The round; and its global, which a rollback or a new run could start from again."""
+        ticket, digest = self.ticket, self._start.name
         return [f"{ticket.run} {ticket.lineage} {ticket.round}", f"{ticket.round} {digest}"]
 
 

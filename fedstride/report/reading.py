@@ -51,6 +51,13 @@ class Run:
         site_lines = read_lines(state.site_metrics, SiteLines)
         self._add_sites(each for each in site_lines if each.round <= finished)
 
+    @property
+    def has_secret_draw(self) -> bool:
+        """Then epsilon holds only for those who cannot tell which sites were in a round."""
+        workers = self.job["workers"]
+        is_sampled = (workers["per_round"] or workers["count"]) < workers["count"]
+        return is_sampled and bool(self.job["privacy"].get("per_site"))
+
     def values(self, key: Key) -> list[float]:
         at_sites = [score.value for score in self.site_scores.get(key, {}).values()]
         return [*self.curves.get(key, {}).values(), *filter(None, at_sites)]

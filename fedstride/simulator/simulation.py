@@ -101,7 +101,7 @@ class Simulation:
         assert fixed
         examples = {name: update.examples for name, update in round_.accepted.items()}
         start = run.store.path(run.progress.head.blob)
-        for name, share in shares(examples, run.job.algorithm.max_share).items():
+        for name, share in shares(examples).items():
             if share:
                 path = run.spool.path(round_.number, self._roster.members[name])
                 words = b"".join(fixed.encode(start, [map_file(path)], share, []))

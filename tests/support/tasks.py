@@ -219,6 +219,13 @@ class Zoo(Net):
         return None
 
 
+class FiniteZoo(Zoo):
+    def model(self):
+        model = super().model()
+        model.lowest.fill_(9)
+        return model
+
+
 class Streamed(Net):
     """Batches that cannot be joined: the last is of one example, and all its labels are ignored."""
 

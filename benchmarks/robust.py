@@ -1,0 +1,76 @@
+"""Accuracy when 2 of 10 sites send bad updates: `python -m benchmarks.robust`."""
+
+from itertools import product
+
+from torch import Tensor, nn
+
+from benchmarks.convergence.tasks import Clothes
+from benchmarks.convergence.trials import SEEDS, Setting, on_every_core, trial
+from benchmarks.report import spread, table
+from fedstride import Site
+from fedstride.common.algorithm import LocalRound
+from fedstride.worker.stride import Stride
+
+BAD_SITES = 2
+SETTING = Setting(
+    "Dirichlet 1", "Clothes", {"skew": "dirichlet 1"}, {"count": 10}, {"steps": 20}, 60, 0.1
+)
+METHODS = {"stride": (0.8, 0.1), "fedavg": (0.0, 0.2)}  # the momentum, and the learning rate
+ATTACKS = {"No bad site": 1, "Flipped": -1, "100x": 100, "Flipped and 100x": -100}
+DEFENCES = {
+    "mean": {},
+    "median": {"algorithm.aggregate": "median"},
+    "trimmed-mean": {"algorithm.aggregate": "trimmed-mean"},
+    'norm_bound = "median"': {"algorithm.norm_bound": "median"},
+}
+
+
+class Infiltrated(Clothes):
+    is_bad = False
+    """Of the site that trained last, which is the one that the algorithm is finishing."""
+
+    def train_data(self, site: Site) -> object:
+        self.index = site.index
+        return super().train_data(site)
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        Infiltrated.is_bad = getattr(self, "index", BAD_SITES) < BAD_SITES
+        return super().loss(model, batch)
+
+
+class Attack(Stride):
+    def __init__(self, momentum: float, factor: float) -> None:
+        super().__init__(momentum)
+        self._factor = factor
+
+    def finish(self, local: LocalRound) -> None:
+        if Infiltrated.is_bad and self._factor != 1:
+            for parameter, start in zip(local.parameters, local.start, strict=True):
+                parameter.lerp_(start, 1 - self._factor)
+
+
+def accuracy(method: str, defence: str, attack: str, seed: int) -> float:
+    momentum, rate = METHODS[method]
+    keys = {"algorithm.name": "benchmarks.robust:Attack", "local.lr": rate, **DEFENCES[defence]}
+    keys |= {"algorithm.momentum": momentum, "algorithm.options": {"factor": ATTACKS[attack]}}
+    job = SETTING.job(keys, seed, "test")
+    job = job.model_copy(update={"task": "benchmarks.robust:Infiltrated"})
+    return 100 * trial(job, "accuracy").final()
+
+
+def main() -> None:
+    found = on_every_core(accuracy, product(METHODS, DEFENCES, ATTACKS, SEEDS))
+
+    def cell(*case: str) -> str:
+        scores = [found[(*case, seed)] for seed in SEEDS]
+        return spread(scores, ".1f") if min(scores) > 0 else "diverges"
+
+    rows = [
+        [f"`{method}`, `{defence}`", *(cell(method, defence, attack) for attack in ATTACKS)]
+        for method, defence in product(METHODS, DEFENCES)
+    ]
+    print(table(["Accuracy, %", *ATTACKS], rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -27,6 +27,8 @@ class LocalRound:
     masked: list[bool]
     """Which parameters hold an infinity or a NaN, as a mask does."""
     read: Callable[[str], list[Tensor] | None]
+    pace: float = 1.0
+    """Set it in `begin` to multiply the optimiser's learning rates for this round."""
 
     @cached_property
     def start(self) -> list[Tensor]:

@@ -21,6 +21,7 @@ _ADAPTIVE: dict[str, float | bool | None] = {
 }
 BUILT_IN = {
     "stride": BuiltIn("fedstride.worker.stride:Stride", {"momentum": 0.8, "beta": None}),
+    "stride-plus": BuiltIn("fedstride.algorithms.stride_plus:StridePlus", {"momentum": 0.85}),
     "fedavg": BuiltIn("fedstride.common.algorithm:Algorithm", {}),
     "fedavgm": BuiltIn(
         "fedstride.algorithms.fedavgm:FedAvgM",

@@ -15,7 +15,7 @@ from fedstride.common.errors import FedstrideError, requiring_extra, users_code
 from fedstride.common.privacy_settings import Guarantee
 from fedstride.common.randomness import seed_everything
 from fedstride.worker.example_gradients import ExampleGradients
-from fedstride.worker.steering import Steering
+from fedstride.worker.steering import Steering, slow_down
 from fedstride.worker.training import Trainer
 
 _handlers = logging.root.handlers[:]
@@ -61,6 +61,7 @@ class PrivateTrainer(Trainer):
         assert self.cost
         parameters: list[Any] = [each for each in self._model.parameters() if each.requires_grad]
         own = self._task.optimizer(parameters, self._recipe.local.lr)
+        slow_down(own.param_groups, steering.pace)
         private = _Optimizer(
             own,
             noise_multiplier=self.cost[0].noise,

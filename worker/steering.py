@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,14 @@ class Inputs(NamedTuple):
     residual: Path | None = None
     memory: Path | None = None
     shared: Path | None = None
+
+
+def slow_down(groups: list[dict[str, Any]], pace: float) -> list[dict[str, Any]]:
+    """Multiplies an optimiser's learning rates. Returns, for each group, what undoes that."""
+    before = [{"lr": group["lr"]} if pace != 1 and group.get("lr") else {} for group in groups]
+    for group, own in zip(groups, before, strict=True):
+        group.update({key: rate * pace for key, rate in own.items()})
+    return before
 
 
 class Steering:
@@ -58,6 +66,7 @@ class Steering:
         )
         self.corrects = type(self._algorithm).before_step is not Algorithm.before_step
         self._algorithm.begin(self._local)
+        self.pace = self._local.pace
 
     def before_step(self) -> None:
         if self.corrects:

@@ -22,7 +22,7 @@ from fedstride.common.site import Site
 from fedstride.common.task import Task, overrides
 from fedstride.common.weights import Weights
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.steering import Inputs, Steering
+from fedstride.worker.steering import Inputs, Steering, slow_down
 
 
 class Trainer:
@@ -94,6 +94,7 @@ class Trainer:
         parameters = [each for each in self._model.parameters() if each.requires_grad]
         new = self._task.optimizer if overrides(self._task, "optimizer") else _PlainSGD
         optimizer = new(parameters, self._recipe.local.lr)
+        slow_down(optimizer.param_groups, steering.pace)
         losses = Losses()
         for batch in batches:
             losses.add(self._step(optimizer, batch, steering), count_examples(batch) or 1)
@@ -131,17 +132,18 @@ class _PlainSGD:
     """The default optimiser's own arithmetic. torch.optim's wrappers cost as much again."""
 
     def __init__(self, parameters: list[torch.nn.Parameter], lr: float) -> None:
-        self._parameters, self._lr = parameters, lr
+        self._parameters, self.param_groups = parameters, [{"lr": lr}]
 
     def zero_grad(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 
     def step(self) -> None:
+        lr = self.param_groups[0]["lr"]
         with torch.set_grad_enabled(False):
             for parameter in self._parameters:
                 if parameter.grad is not None:
-                    parameter.add_(parameter.grad, alpha=-self._lr)
+                    parameter.add_(parameter.grad, alpha=-lr)
 
 
 class Losses:

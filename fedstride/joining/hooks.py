@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from fedstride.worker.steering import Steering
+from fedstride.worker.steering import Steering, slow_down
 
 
 class StepHooks:
@@ -41,6 +41,8 @@ class StepHooks:
         if self._is_stepping or getattr(optimizer, "found_inf", None):
             return None
         self._is_stepping = True
+        # For this step alone, so that a scheduler goes on from the script's own rates.
+        self._own_rates = slow_down(optimizer.param_groups, self._steering.pace)
         if not self._steering.corrects:
             return None
         if closure := kwargs.get("closure"):
@@ -60,6 +62,8 @@ class StepHooks:
         if not self._is_stepping:
             return
         self._is_stepping = False
+        for group, own in zip(self.optimizer.param_groups, self._own_rates, strict=True):
+            group.update(own)
         self.taken += 1
         # Beta is made to compound over the declared steps, and over more it would diverge.
         if self.taken <= self._declared:

@@ -1,0 +1,95 @@
+"""stride-plus against rounds worked out by hand, and its stability whoever takes part."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import fedstride
+from fedstride.algorithms.stride_plus import StridePlus
+from fedstride.common.algorithm import Block, GlobalRound, LocalRound
+from tests.support.scripts import Point, climber, site, weights_job
+
+PLUS = {"name": "stride-plus", "average": False}
+SECOND_PACE = 0.5 / math.sqrt(1.1)
+
+
+def one_step(number, gap, gradient, numbers, **held):
+    """A worker's round of one step at a rate of 1. Returns its update, and its next memory."""
+    tensors = {
+        name: None if value is None else [torch.tensor(value, dtype=torch.float64)]
+        for name, value in held.items()
+    }
+    w = tensors["start"][0].clone()
+    local, worker = (
+        LocalRound(number, 1, 1, gap, numbers, [w], [False], tensors.get),
+        StridePlus(0.85),
+    )
+    worker.begin(local)
+    w -= local.pace * gradient
+    worker.after_step(local)
+    return w.item(), worker.finish(local)[0].item()
+
+
+def test_a_workers_round_by_hand():
+    # In round 31 the pace is 1/4, so v = 10 + 1. Of the momentum, 0.25 is the coordinator's.
+    # c = -1.5 + 0.5 * 0.75 * (10 - 2) = 1.5, so w = 11 + 0.6 * (11 - 2) + 1.5.
+    found = one_step(31, 1, -4, {"ahead": 0.25}, start=10, anchor=2, memory=-1.5)
+    assert found == pytest.approx((17.9, 0.5 * 1.5 - 0.5 * 7.9))
+
+
+def test_an_old_anchor_gets_its_share_of_the_momentum_and_no_correction():
+    found = one_step(31, 3, -4, {"ahead": 0.25}, start=10, anchor=2, memory=-1.5)
+    assert found == pytest.approx((11 + 0.2 * 9, -0.5 * 2.8))
+
+
+def test_two_rounds_by_hand(fed):
+    # Sites pull w from 0 towards 4 and 8. At half of the rate 1, the mean goes to 3. In round 2
+    # the momentum is 1/3, and the two corrections cancel.
+    fed.job("Line", 2, 2, local={"lr": 1, "steps": 1}, algorithm=PLUS).run().succeeds()
+    assert fed.model()["w"].item() == pytest.approx((3 + 3 * SECOND_PACE) * 4 / 3, abs=1e-12)
+    assert {(line["bytes_up"], line["bytes_down"]) for line in fed.lines()} == {(16, 16)}
+
+
+@pytest.mark.parametrize(
+    "present",
+    [
+        lambda dice, number: range(8),
+        lambda dice, number: range(4),
+        lambda dice, number: range(8 if number % 2 else 2),
+        lambda dice, number: dice.permutation(8)[:4],
+        lambda dice, number: dice.permutation(8)[:7],
+        lambda dice, number: [number % 8],
+    ],
+    ids=["all", "half are dead", "most blink", "half", "one is lost", "in turn"],
+)
+def test_the_momenta_add_up_to_the_jobs_whoever_takes_part(present):
+    """On a constant slope, a pace of 0.15 and a momentum of 0.85 make a move of 1 a round.
+
+    A lone step is itself multiplied by 1 + beta, which is at most 1.85.
+    """
+    dice, coordinator, held = np.random.default_rng(0), StridePlus(0.85), {}
+    coordinator.numbers, kept, history = {}, {"lead": np.zeros(1)}, [0.0]
+    for number in range(1, 400):
+        updates = []
+        for index in present(dice, number):
+            last, anchor, memory = held.get(index, (number, None, None))
+            given = {"start": history[-1], "anchor": anchor, "memory": memory}
+            update, memory = one_step(number, number - last, -1, coordinator.numbers, **given)
+            held[index] = number, history[-1], memory
+            updates.append(update)
+        closing = GlobalRound(number, 1, [], 8, turnout=len(updates) / 8)
+        block = Block(closing, np.array(history[-1:]), np.array([np.mean(updates)]), list, kept)
+        history.append(coordinator.combine(block).item())
+        coordinator.conclude(closing)
+    assert 1 <= (history[-1] - history[-97]) / 96 <= 1.85 + 1e-9
+
+
+def test_a_scripts_optimiser_is_slowed_for_its_step_alone(fed):
+    weights_job(fed, Point(), 2, algorithm=PLUS).coordinator()
+    model, optimizer, step = climber()
+    for _ in fedstride.join(model, optimizer, examples=1, steps=1, **site(fed)):
+        step()
+        assert optimizer.param_groups[0]["lr"] == 1
+    assert model.w.item() == pytest.approx((0.5 + SECOND_PACE) * 4 / 3)

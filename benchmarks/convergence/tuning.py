@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from benchmarks.convergence.trials import TUNING_SEED, Curve, Setting, trial
+from fedstride.common.algorithm_settings import BUILT_IN
 
 TRIALS = 8
 Keys = dict[str, Any]
@@ -59,9 +60,26 @@ METHODS = {
         0.5,
     ),
     "stride": Method({"algorithm.name": "stride"}, {}, 0.5),
-    "stride-plus": Method({"algorithm.name": "stride-plus"}, {}, 0.5),
+    "stride-plus": Method({"algorithm.name": "stride-plus"}, {}, 1.4),
 }
 RIVALS = [name for name in METHODS if not name.startswith("stride")]
+
+
+def _without(part: str) -> Method:
+    name = f"benchmarks.convergence.ablations:{part}"
+    momentum = BUILT_IN["stride-plus"].defaults["momentum"]
+    return Method({"algorithm.name": name, "algorithm.momentum": momentum}, {}, 1.4)
+
+
+ABLATIONS = {
+    "Without the ramp": _without("NoRamp"),
+    "Without the schedule": _without("NoSchedule"),
+    "Without the drift correction": _without("NoCorrection"),
+    "Without the look-ahead": _without("NoLookAhead"),
+    "Without the average": Method(
+        METHODS["stride-plus"].keys | {"algorithm.average": False}, {}, 1.4
+    ),
+}
 
 
 def peak(curve: Curve, setting: Setting) -> float:
@@ -84,13 +102,14 @@ def tuned(setting: Setting, name: str) -> Keys:
         rounds = run.rounds_to(target, setting.rounds)
         return rounds, -peak(run, setting) if rounds == math.inf else 0
 
-    return _search(METHODS[name], fedavg["local.lr"] * METHODS[name].first_rate, cost)
+    method = (METHODS | ABLATIONS)[name]
+    return _search(method, fedavg["local.lr"] * method.first_rate, cost)
 
 
 def _search(method: Method, rate: float, cost: Callable[[Keys, float], tuple[float, ...]]) -> Keys:
     """Walks each axis in turn while that helps. Trials left over go to finer learning rates."""
     best = method.keys | {key: axis.first for key, axis in method.axes.items()}
-    best["local.lr"] = rate = _on_grid(rate)
+    best["local.lr"] = rate = on_grid(rate)
     tried, least = [best], cost(best, math.inf)
 
     def walk(key: str, following: Callable[[Any], Any]) -> None:
@@ -105,13 +124,13 @@ def _search(method: Method, rate: float, cost: Callable[[Keys, float], tuple[flo
 
     for factor in (2, math.sqrt(2)):
         for change in (factor, 1 / factor):
-            walk("local.lr", lambda rate, change=change: _on_grid(rate * change))
+            walk("local.lr", lambda rate, change=change: on_grid(rate * change))
         for key, (values, _) in method.axes.items():
             walk(key, dict(pairwise(values)).get)
             walk(key, dict(pairwise(reversed(values))).get)
     return best
 
 
-def _on_grid(rate: float) -> float:
+def on_grid(rate: float) -> float:
     """The nearest 0.1 times a power of the square root of 2."""
     return float(f"{0.1 * 2 ** (round(2 * math.log2(rate / 0.1)) / 2):.3g}")

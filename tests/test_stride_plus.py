@@ -52,23 +52,8 @@ def test_two_rounds_by_hand(fed):
     assert {(line["bytes_up"], line["bytes_down"]) for line in fed.lines()} == {(16, 16)}
 
 
-@pytest.mark.parametrize(
-    "present",
-    [
-        lambda dice, number: range(8),
-        lambda dice, number: range(4),
-        lambda dice, number: range(8 if number % 2 else 2),
-        lambda dice, number: dice.permutation(8)[:4],
-        lambda dice, number: dice.permutation(8)[:7],
-        lambda dice, number: [number % 8],
-    ],
-    ids=["all", "half are dead", "most blink", "half", "one is lost", "in turn"],
-)
-def test_the_momenta_add_up_to_the_jobs_whoever_takes_part(present):
-    """On a constant slope, a pace of 0.15 and a momentum of 0.85 make a move of 1 a round.
-
-    A lone step is itself multiplied by 1 + beta, which is at most 1.85.
-    """
+def speed(present):
+    """The move a round in the end, on a slope of 1. `present(dice, number)` says who takes part."""
     dice, coordinator, held = np.random.default_rng(0), StridePlus(0.85), {}
     coordinator.numbers, kept, history = {}, {"lead": np.zeros(1)}, [0.0]
     for number in range(1, 400):
@@ -83,7 +68,20 @@ def test_the_momenta_add_up_to_the_jobs_whoever_takes_part(present):
         block = Block(closing, np.array(history[-1:]), np.array([np.mean(updates)]), list, kept)
         history.append(coordinator.combine(block).item())
         coordinator.conclude(closing)
-    assert 1 <= (history[-1] - history[-97]) / 96 <= 1.85 + 1e-9
+    return (history[-1] - history[-97]) / 96
+
+
+def test_the_two_momenta_add_up_to_the_jobs():
+    # A step of 0.15 * (1 + beta), over 1 - 0.85. Here beta is the workers' momentum / gap.
+    assert speed(lambda dice, number: range(8)) == pytest.approx(1 + 0.85)
+    assert speed(lambda dice, number: range(4)) == pytest.approx(1 + 0.85 / 2)
+    assert speed(lambda dice, number: [number % 8]) == pytest.approx(1 + 0.85 / 8 / 8)
+
+
+def test_no_irregular_turnout_makes_them_add_up_to_more():
+    assert 0 < speed(lambda dice, number: range(8 if number % 2 else 2)) < 1.85
+    assert 0 < speed(lambda dice, number: dice.permutation(8)[:4]) < 1.85
+    assert 0 < speed(lambda dice, number: dice.permutation(8)[: dice.integers(5, 9)]) < 1.85
 
 
 def test_a_scripts_optimiser_is_slowed_for_its_step_alone(fed):

@@ -34,8 +34,12 @@ class Infiltrated(Clothes):
         return super().train_data(site)
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
-        Infiltrated.is_bad = getattr(self, "index", BAD_SITES) < BAD_SITES
+        Infiltrated.is_bad = self.index < BAD_SITES
         return super().loss(model, batch)
+
+    def metrics(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
+        images, labels = batch
+        return {"accuracy": (model(images).argmax(1) == labels).float().mean()}
 
 
 class Attack(Stride):

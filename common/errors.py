@@ -51,10 +51,10 @@ def requiring_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise FedstrideError(
-            f"This needs {error.name}, which is not installed. In fedstride's folder, run: "
-            f'pip install ".[{extra}]"'
-        ) from None
+        remedy = f'In fedstride\'s folder, run: pip install ".[{extra}]"'
+        if getattr(sys, "frozen", False):
+            remedy = "Build a worker binary that includes it."
+        raise FedstrideError(f"This needs {error.name}, which is not installed. {remedy}") from None
 
 
 def describe(error: BaseException) -> str:

@@ -5,11 +5,12 @@ import time
 from fedstride.common.errors import Halted
 from fedstride.common.logs import log
 from fedstride.coordinator.assignments import Assignments
+from fedstride.coordinator.decisions import Close, Decision, Halt, Retry
 from fedstride.coordinator.hall import Hall
 from fedstride.coordinator.roster import Roster
-from fedstride.coordinator.round import Close, Decision, Halt, Round
+from fedstride.coordinator.round import Round
 from fedstride.coordinator.run import Run
-from fedstride.coordinator.secure_sum import Retry, SecureSum
+from fedstride.coordinator.secure_sum import SecureSum
 from fedstride.coordinator.sites import Sites
 from fedstride.coordinator.threads import in_thread
 from fedstride.proto import federation_pb2 as pb

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from fedstride.common import limits
 from fedstride.common.logs import listing, log
+from fedstride.coordinator.decisions import Close, Wait
 from fedstride.coordinator.gate import Caller, Gate
 from fedstride.coordinator.roster import Roster
-from fedstride.coordinator.round import Close, Wait
 from fedstride.coordinator.sites import Sites
 from fedstride.proto import federation_pb2 as pb
 

@@ -1,32 +1,14 @@
 """The life of one round. No I/O: events and the time go in, a decision and its reason come out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from fedstride.common.job import Workers
 from fedstride.common.logs import listing
 from fedstride.common.masks import Mask
+from fedstride.coordinator.decisions import Close, Decision, Halt, Wait
 from fedstride.coordinator.roster import Roster
 from fedstride.proto import federation_pb2 as pb
-
-
-@dataclass(frozen=True)
-class Wait:
-    reason: str
-
-
-@dataclass(frozen=True)
-class Close:
-    pass
-
-
-@dataclass(frozen=True)
-class Halt:
-    reason: str
-
-
-Decision: TypeAlias = Wait | Close | Halt
 
 
 class Seat(NamedTuple):

@@ -7,22 +7,17 @@ the shares that cancel the masks. Below the threshold the attempt is given up, a
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 
 from fedstride.common import limits, masks, shamir
 from fedstride.common.logs import listing, log
 from fedstride.common.masks import KEY_BYTES, Mask
+from fedstride.coordinator.decisions import Close, Halt, Retry, Wait
 from fedstride.coordinator.roster import Roster
-from fedstride.coordinator.round import Close, Halt, Round, Wait
+from fedstride.coordinator.round import Round
 from fedstride.proto import federation_pb2 as pb
 
 _WANTED = {pb.SHARE: "key shares", pb.MASK: "masked updates", pb.REVEAL: "unmasking shares"}
 _SHARE_SIZES = {pb.SHARE: 2 * shamir.SHARE_BYTES + 16, pb.REVEAL: shamir.SHARE_BYTES}
-
-
-@dataclass(frozen=True)
-class Retry:
-    reason: str
 
 
 class SecureSum:

@@ -14,9 +14,10 @@ from fedstride.common.fixed_point import FixedPoint
 from fedstride.common.job import Workers
 from fedstride.common.packing import Packing, TensorSpec
 from fedstride.common.privacy_settings import Guarantee, Privacy
+from fedstride.coordinator.decisions import Close, Halt, Retry, Wait
 from fedstride.coordinator.roster import Roster
-from fedstride.coordinator.round import Close, Halt, Round, Wait
-from fedstride.coordinator.secure_sum import Retry, SecureSum
+from fedstride.coordinator.round import Round
+from fedstride.coordinator.secure_sum import SecureSum
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.masking import Masker, Unsafe
 from fedstride.worker.openings import Openings

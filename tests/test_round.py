@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 
 from fedstride.common.job import Workers
+from fedstride.coordinator.decisions import Close, Halt, Wait
 from fedstride.coordinator.roster import Roster
-from fedstride.coordinator.round import Close, Halt, Round, Wait
+from fedstride.coordinator.round import Round
 from fedstride.proto import federation_pb2 as pb
 
 UPDATE = pb.Update(examples=1)

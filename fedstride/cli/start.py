@@ -8,9 +8,8 @@ from pathlib import Path
 import click
 
 from fedstride.cli import options
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import FedstrideError, requiring_extra
 from fedstride.common.logs import plain
-from fedstride.table.errors import needing_the_extra
 
 
 @click.command()
@@ -84,7 +83,7 @@ def _init_table(
     header: list[str],
     keep: tuple[str, ...],
 ) -> None:
-    with needing_the_extra():
+    with requiring_extra("table"):
         from fedstride.table.draft import draft_job
 
         draft = draft_job(sample, label, kind, header, keep)
@@ -127,7 +126,7 @@ def predict(model: Path, table: Path, out: Path | None) -> None:
     """
     if out and out.exists() and (out.samefile(table) or out.samefile(model)):
         raise FedstrideError(f"--out would overwrite {out}, which is read. Name another file.")
-    with needing_the_extra():
+    with requiring_extra("table"):
         from fedstride.table import output
         from fedstride.table.predict import predict
 

@@ -10,9 +10,10 @@ from fedstride.common.logs import log
 from fedstride.common.moves import shares
 from fedstride.common.site import Site
 from fedstride.coordinator.assignments import Assignments
+from fedstride.coordinator.decisions import Halt, Wait
 from fedstride.coordinator.inspection import report_defect
 from fedstride.coordinator.roster import Roster
-from fedstride.coordinator.round import Halt, Round, Wait
+from fedstride.coordinator.round import Round
 from fedstride.coordinator.run import Run
 from fedstride.proto import federation_pb2 as pb
 from fedstride.simulator.crew import Crew

@@ -16,6 +16,7 @@ SETTING = Setting(
     "Dirichlet 1", "Clothes", {"skew": "dirichlet 1"}, {"count": 10}, {"steps": 20}, 60, 0.1
 )
 METHODS = {"stride": (0.8, 0.1), "fedavg": (0.0, 0.2)}  # the momentum, and the learning rate
+CASES = ("dirichlet 5", "stride"), ("dirichlet 1", "stride"), ("dirichlet 1", "fedavg")
 ATTACKS = {"No bad site": 1, "Flipped": -1, "100x": 100, "Flipped and 100x": -100}
 DEFENCES = {
     "mean": {},
@@ -53,27 +54,29 @@ class Attack(Stride):
                 parameter.lerp_(start, 1 - self._factor)
 
 
-def accuracy(method: str, defence: str, attack: str, seed: int) -> float:
+def accuracy(skew: str, method: str, defence: str, attack: str, seed: int) -> float:
     momentum, rate = METHODS[method]
     keys = {"algorithm.name": "benchmarks.robust:Attack", "local.lr": rate, **DEFENCES[defence]}
     keys |= {"algorithm.momentum": momentum, "algorithm.options": {"factor": ATTACKS[attack]}}
-    job = SETTING.job(keys, seed, "test")
+    job = SETTING.job(keys | {"options.skew": skew}, seed, "test")
     job = job.model_copy(update={"task": "benchmarks.robust:Infiltrated"})
     return 100 * trial(job, "accuracy").final()
 
 
 def main() -> None:
-    found = on_every_core(accuracy, product(METHODS, DEFENCES, ATTACKS, SEEDS))
+    found = on_every_core(
+        accuracy, ((*case, *rest) for case, *rest in product(CASES, DEFENCES, ATTACKS, SEEDS))
+    )
 
     def cell(*case: str) -> str:
         scores = [found[(*case, seed)] for seed in SEEDS]
         return spread(scores, ".1f") if min(scores) > 0 else "diverges"
 
     rows = [
-        [f"`{method}`, `{defence}`", *(cell(method, defence, attack) for attack in ATTACKS)]
-        for method, defence in product(METHODS, DEFENCES)
+        [skew.title(), method, defence, *(cell(skew, method, defence, each) for each in ATTACKS)]
+        for (skew, method), defence in product(CASES, DEFENCES)
     ]
-    print(table(["Accuracy, %", *ATTACKS], rows))
+    print(table(["Skew", "Algorithm", "Aggregate", *ATTACKS], rows))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from fedstride.common.privacy_settings import Guarantee
 if TYPE_CHECKING:  # `status` reads ledgers, and must not wait for numpy
     from fedstride.common.numbers import Array
 
+SPENT = "another round would exceed its privacy budget"
 # Whole ones above 2 only: the others take a slow series, which fails to converge at small noise.
 _ORDERS = (*range(2, 65), 80, 96, 128, 192, 256, 384, 512, 1024)
 

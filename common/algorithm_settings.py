@@ -54,7 +54,7 @@ class AlgorithmSettings(Section):
     aggregate: Annotated[Literal["mean", "median", "trimmed-mean"], any_case] = Field(
         "mean", description='"mean", "median" or "trimmed-mean"'
     )
-    trim: float = Field(0.2, gt=0, lt=0.5, description="a number above 0 and below 0.5")
+    trim: float | None = Field(None, gt=0, lt=0.5, description="a number above 0 and below 0.5")
     norm_bound: Annotated[PositiveFloat | Literal["median"] | None, any_case] = Field(
         None, description=f'{POSITIVE}, or "median"'
     )
@@ -71,6 +71,8 @@ class AlgorithmSettings(Section):
 
     @model_validator(mode="after")
     def _applicable(self) -> "AlgorithmSettings":
+        if self.trim and self.aggregate != "trimmed-mean":
+            raise ValueError('algorithm.trim does nothing without aggregate = "trimmed-mean"')
         if self.name not in BUILT_IN:
             return self
         if self.options:
@@ -79,7 +81,7 @@ class AlgorithmSettings(Section):
         ignored = BUILT_IN["stride"].defaults.keys() if self.name == "fedavg" else set()
         for key in sorted(self._given().keys() - BUILT_IN[self.name].defaults.keys() - ignored):
             takers = ", ".join(name for name, each in BUILT_IN.items() if key in each.defaults)
-            raise ValueError(f"algorithm.{key} is for {takers}, not {self.name}")
+            raise ValueError(f"algorithm.{key} is for {takers}, not {self.name}; remove it")
         return self
 
     @model_validator(mode="after")

@@ -12,7 +12,7 @@ PER_EXAMPLE, COMPRESSION = "privacy.per_example", "transport.compression"
 ROBUST = "a median, trimmed mean or norm bound"
 ALONE, CROWD = "a round or quorum of 1", f"over {limits.MASKED_WORKERS} workers a round"
 SAMPLED = "privacy.per_site with workers.per_round"
-CAP, LOW_CAP = "algorithm.max_share", "so few workers a round"
+CAP = "algorithm.max_share"
 
 CONFLICTS = [
     (MASKS, ROBUST, "those need the single updates, which masks hide"),
@@ -30,7 +30,6 @@ CONFLICTS = [
     ("scaffold", ROBUST, "a bad site would reach its control in full"),
     ("scaffold", CAP, "a large site would reach its control in full"),
     ("scaffold", "local.lr = 0", "it divides by that rate"),
-    (CAP, LOW_CAP, "their shares could not add up to 1"),
 ]
 
 
@@ -46,7 +45,6 @@ def refuse_conflicts(job: "Job") -> None:
         ALONE: 1 in (chosen, workers.quorum),
         CROWD: chosen > limits.MASKED_WORKERS,
         SAMPLED: privacy.per_site and chosen < workers.count,
-        LOW_CAP: (algorithm.max_share or 1) * chosen < 1 - 1e-9,
         CAP: algorithm.max_share,
         "local.lr = 0": not job.local.lr,
         "scaffold": algorithm.name == "scaffold",
@@ -56,3 +54,8 @@ def refuse_conflicts(job: "Job") -> None:
     for first, second, reason in CONFLICTS:
         if has[first] and has[second]:
             raise ValueError(f"{first} cannot be combined with {second}: {reason}")
+    if (algorithm.max_share or 1) * chosen < 1 - 1e-9:
+        raise ValueError(
+            f"{CAP} must be at least 1/{chosen} with {chosen} workers a round, or their shares "
+            "could not add up to 1"
+        )

@@ -82,6 +82,10 @@ class Stop(Section):
         None, description='"higher" or "lower"'
     )
 
+    @property
+    def is_set(self) -> bool:
+        return self.target is not None or self.patience is not None
+
 
 class Job(Recipe):
     task: str = Field(

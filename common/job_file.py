@@ -52,7 +52,9 @@ def _apply(setting: str, table: dict[str, Any]) -> None:
 
 
 def _parse(text: str) -> object:
-    """A TOML value, a number that TOML spells otherwise (.5), or else bare text."""
+    """A TOML value, one that TOML spells otherwise (.5, True), or else bare text."""
+    if text.lower() in ("true", "false"):
+        text = text.lower()
     try:
         return tomli.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):

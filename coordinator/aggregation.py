@@ -1,6 +1,6 @@
 """Chooses how a round's updates become one: plainly, robustly, under masks or with noise."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,9 +38,7 @@ class Aggregation:
         guarantee = job.privacy.per_site
         self.privacy = SitePrivacy(guarantee, job, store, progress, packing) if guarantee else None
 
-    def of(
-        self, round_: Round, updates: Mapping[str, pb.Update], commit: Callable[[], None]
-    ) -> Aggregate | None:
+    def of(self, round_: Round, updates: Mapping[str, pb.Update]) -> Aggregate | None:
         """None where the global stays as it is."""
         members, number = self._progress.members, round_.number
         trained = {name: update for name, update in updates.items() if update.examples}
@@ -53,7 +51,6 @@ class Aggregation:
                     masked.total if masked else self.privacy.clipped_sum(start, [*spooled.values()])
                 )
                 self.privacy.release(start, total, list(updates))
-                commit()
             return self._released(number, self.privacy)
         if not trained:
             if not round_.rejected:

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Collection, Iterable, Mapping
 
+from fedstride.common.accounting import SPENT
 from fedstride.coordinator.progress import Checkpoint
 from fedstride.proto import federation_pb2 as pb
 
@@ -76,3 +77,14 @@ class Watch:
             return None
         now = f"{loss:.3g}" if math.isfinite(loss) else "no longer finite"
         return f"the {kind} loss started at {first:.3g} and is {now}"
+
+
+def advice(reason: str, last_good: int, head: int) -> str:
+    """What to do about a run that has halted."""
+    if SPENT in reason:
+        return "A spent budget does not come back, so only other sites can train it further."
+    back = f"go back with `fedstride rollback {last_good}`, and " if last_good != head else ""
+    return (
+        "Check the sites' data, or lower local.lr or algorithm.momentum; "
+        f"then {back}run the same command to go on."
+    )

@@ -20,7 +20,7 @@ class Journal:
         self._progress, self._sites_evaluate = progress, sites_evaluate
         self._expects_tests = sites_evaluate and bool(job.task)  # a script may give none
         self.stopping = Stopping(job.stop, self._expects_tests)
-        if self.stopping.is_set:  # from the lines, so that it follows a rollback or a changed job
+        if job.stop.is_set:  # from the lines, so that it follows a rollback or a changed job
             for line in read_lines(state.metrics, Line):
                 self.stopping.see(line)
         self.start_clock()

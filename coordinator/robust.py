@@ -14,6 +14,7 @@ from fedstride.common.numbers import Array, is_floating
 from fedstride.common.packing import Packing, Role, Span
 from fedstride.coordinator.aggregate import Contribution, each_block, moved
 
+TRIM = 0.2
 SORTED_BYTES = 4 << 20  # of all updates together, on each thread
 
 
@@ -23,7 +24,7 @@ def robust_aggregate(
     """Only the mean uses the updates' shares, which rest on the sizes that sites claim."""
     paths, most = [update.path for update in updates], (len(updates) - 1) // 2
     scales = scales_within(settings.norm_bound, packing, start, paths)
-    trimmed = min(most, math.ceil(round(settings.trim * len(updates), 9)))
+    trimmed = min(most, math.ceil(round((settings.trim or TRIM) * len(updates), 9)))
 
     def combine(span: Span) -> Bytes:
         if not is_floating(span.dtype):  # any one site could set a maximum

@@ -5,13 +5,13 @@ from typing import NoReturn
 
 import torch
 
-from fedstride.common.errors import Halted
+from fedstride.common.errors import FedstrideError, Halted
 from fedstride.common.job import Job
 from fedstride.common.loading import import_algorithm
 from fedstride.common.logs import log
 from fedstride.common.task import overrides
 from fedstride.coordinator.aggregation import Aggregation
-from fedstride.coordinator.divergence import Diverged, Watch
+from fedstride.coordinator.divergence import Diverged, Watch, advice
 from fedstride.coordinator.history import Line
 from fedstride.coordinator.holdout import Holdout
 from fedstride.coordinator.journal import Journal
@@ -45,6 +45,11 @@ class Run:
         self._aggregation = Aggregation(job, store, progress, self.spool, self.manifest.moving)
         self._watch = Watch(progress.first_losses)
         self._holdout = None if task is None else Holdout.of(task, weights, job, device)
+        if job.stop.is_set and job.privacy.is_differential and not self._holdout:
+            raise FedstrideError(
+                "[stop] has no score to go by: differential privacy withholds those of the sites, "
+                "and there is no holdout_data()."
+            )
         self._saver = Saver(task, weights, store) if task and overrides(task, "save") else None
         if progress.head.round == 0:
             self._watch.check_holdout(self._score(progress.head), is_untrained=True)
@@ -87,7 +92,7 @@ class Run:
 
     def record_survivors(self, names: list[str]) -> None:
         self.progress.survivors = names
-        self.commit()
+        self.store.record(self.progress)
 
     def close(self, round_: Round, members: dict[str, int]) -> None:
         """Turn the round's accepted updates into the next global, durably."""
@@ -116,14 +121,8 @@ class Run:
     def give_up(self, reason: str) -> NoReturn:
         """Publish the last good global, and stop with advice."""
         good = self.publish()
-        advice = "run the same command to go on"
-        if good is not self.progress.head:
-            advice = f"go back with `fedstride rollback {good.round}`, and {advice}"
-        raise Halted(
-            reason,
-            f"{self.store.state.model} is the last good model, from round {good.round}. Check the "
-            f"sites' data, or lower local.lr or algorithm.momentum; then {advice}.",
-        )
+        result = f"{self.store.state.model} is the last good model, from round {good.round}."
+        raise Halted(reason, f"{result} {advice(reason, good.round, self.progress.head.round)}")
 
     def finish(self) -> None:
         if self.early_end:
@@ -161,9 +160,7 @@ class Run:
         progress, start = self.progress, self.progress.head.blob
         for name, update in updates.items():
             progress.members[name].examples = update.examples
-        checkpoint, step, carried = self.succession.follow(
-            self._aggregation.of(round_, updates, self.commit)
-        )
+        checkpoint, step, carried = self.succession.follow(self._aggregation.of(round_, updates))
         holdout = self._score(checkpoint)
         self._watch.check_holdout(holdout)
         for name, update in updates.items():

@@ -53,7 +53,7 @@ class SitePrivacy:
         return lambda span: sum_of_moves(span, start, list(map(Contribution, paths, scales)))
 
     def release(self, start: Path, total: Callable[[Span], Array], names: list[str]) -> None:
-        """Noise the `total` of the clipped moves, and charge for it. Commit before any use."""
+        """Noise the `total` of the clipped moves, and charge for it, durably."""
         deviation = self.mechanism.noise * self._guarantee.clip
 
         def noised(span: Span) -> Bytes:
@@ -65,3 +65,4 @@ class SitePrivacy:
         self._progress.release = self._store.put(each_block(noised, self._packing))
         self._progress.survivors = names
         self._progress.ledger = self._progress.ledger.plus(self.mechanism, 1)
+        self._store.record(self._progress)

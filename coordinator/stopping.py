@@ -16,7 +16,6 @@ class Stopping:
         """Why the run should stop at the last round seen, if it should."""
         self._offered: list[str] = []
         self._sites_evaluate = sites_evaluate
-        self.is_set = rule.target is not None or rule.patience is not None
         self._rule, self._best, self._best_round = rule, -math.inf, 0
         is_lower = LOWER_IS_BETTER.search(rule.metric.lower())
         self._sign = -1 if rule.better == "lower" or (is_lower and not rule.better) else 1
@@ -30,7 +29,7 @@ class Stopping:
             )
 
     def see(self, line: Line) -> None:
-        if not self.is_set:
+        if not self._rule.is_set:
             return
         rule, self.reason = self._rule, ""
         scores = {name.lower(): value for name, value in (line.test | line.holdout).items()}

@@ -52,9 +52,13 @@ class RunStore:
                 f"{self.state.manifest} is damaged. Restore it from a backup."
             ) from None
 
-    def commit(self, progress: Progress, also_kept: Iterable[Blob] = ()) -> None:
-        """Make `progress` the truth, then bring the other files into line with it."""
+    def record(self, progress: Progress) -> None:
+        """Make `progress` the truth, and remove nothing: a round under way needs its files."""
         files.write_record(self.state.progress, progress)
+
+    def commit(self, progress: Progress, also_kept: Iterable[Blob] = ()) -> None:
+        """Record it, then bring the other files into line with it."""
+        self.record(progress)
         self._complete_metrics(progress)
         kept = (*progress.blobs(), *also_kept)
         files.keep_only(self.state.checkpoints, {blob.digest for blob in kept})

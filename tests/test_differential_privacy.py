@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import signal
 
 import numpy as np
@@ -72,7 +73,9 @@ def test_neither_the_draw_nor_the_noise_follows_the_seed(fed, tmp_path):
     chosen, others = ([line["workers"] for line in each.lines()] for each in (fed, again))
     assert chosen != others
     fed.command("report", fed.state, "--out", "page.html").succeeds()
-    assert "site-" not in (fed.folder / "page.html").read_text()
+    page = (fed.folder / "page.html").read_text()
+    assert "By round" in page
+    assert not re.search(r"site-|By time|By bytes|\d (ms|s|kB|MB)\b", page.partition("</style>")[2])
     assert len(set(map(len, chosen))) > 2
     # Every round adds the same noise, however many came.
     deviation = math.sqrt(30) * calibrate(Guarantee(epsilon=8), 2 / 12, 30).noise / 2
@@ -86,7 +89,7 @@ def test_the_budget_outlasts_a_crash_a_rollback_and_more_rounds(fed):
     crash = die("before", "coordinator.succession:Succession.follow", 2)
     assert fed.simulate("--processes=1", setup=crash).wait() == -signal.SIGKILL
     drawn = json.loads((fed.state / "run.json").read_text())["release"]
-    crash = die("after", "coordinator.store:RunStore.commit", 5)
+    crash = die("after", "coordinator.store:RunStore.record", 5)
     assert fed.simulate("--processes=1", setup=crash).wait() == -signal.SIGKILL
     progress = json.loads((fed.state / "run.json").read_text())
     assert progress["checkpoints"][2]["blob"] == drawn
@@ -202,4 +205,15 @@ def test_an_owners_budget_binds_every_job(fed):
         process.succeeds()
     (fed.state / "run.json").unlink()  # a new run, with the same sites
     coordinator, _ = fed.coordinator(), fed.worker("site-0", demand)
-    coordinator.fails("would exceed its privacy budget")
+    coordinator.fails("would exceed its privacy budget", "does not come back")
+
+
+def test_a_release_leaves_what_simulated_sites_carry_to_the_next_round(fed):
+    sections = {"privacy": {"per_site.epsilon": 8}, "transport": {"compression": "int8"}}
+    fed.job("Flat", 3, 2, options={"slope": -1}, **sections).simulate("--processes=1").succeeds()
+    assert [line["workers"] for line in fed.lines()] == [["site-0", "site-1"]] * 3
+
+
+def test_a_stop_that_could_never_see_a_score_is_refused(fed):
+    fed.job("Flat", 3, 2, privacy={"per_site.epsilon": 8}, stop={"patience": 1})
+    fed.simulate("--processes=1").fails("[stop] has no score", "holdout_data")

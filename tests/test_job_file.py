@@ -32,6 +32,7 @@ def test_settings_override_the_file(read):
     job = read(LEAST + "[local]\nepochs = 2", "local.steps=7", "local.lr=.5", "options.a.b=x y")
     assert (job.local.epochs, job.local.steps, job.local.lr) == (None, 7, 0.5)
     assert job.options == {"a": {"b": "x y"}}
+    assert read(LEAST, "privacy.secure_aggregation=True").privacy.secure_aggregation
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,8 @@ def test_settings_override_the_file(read):
         ("local.learning_rate=0.1", "the nearest known one is local.lr"),
         ("worker.count=1", "unknown key worker; the nearest known one is workers"),
         ("algorithm.momentum=1", "algorithm.momentum accepts a number from 0 to below 1, not 1"),
-        ("algorithm.name=sgd", 'algorithm.name accepts "stride", "fedavg", "fedavgm"'),
+        ("algorithm.name=sgd", 'algorithm.name accepts "stride", "stride-plus", "fedavg"'),
+        ("algorithm.trim=0.3", 'does nothing without aggregate = "trimmed-mean"'),
         ("rounds=true", "rounds accepts a whole number, 1 or more, not True"),
         ("local.lr=nan", "local.lr accepts a number"),
         ("task=task.py", 'task accepts "file.py:Class" or "package.module:Class"'),
@@ -107,7 +109,7 @@ MASKS, NOISE = "privacy.secure_aggregation=true", "privacy.per_site.epsilon=1"
         ([NOISE, "algorithm.aggregate=trimmed-mean"], "sized for a mean"),
         ([NOISE, "workers.per_round=2", "workers.quorum=2"], "any number of sites"),
         ([NOISE, "algorithm.name=scaffold"], "no noise covers"),
-        (["algorithm.max_share=0.2"], "could not add up to 1"),
+        (["algorithm.max_share=0.2"], "at least 1/4 with 4 workers"),
         (["algorithm={name='fedavgm', momentum=0.6, worker_momentum=0.5}"], "is 1.1, and must"),
         (["algorithm={name='fedavgm', momentum=0, lr=2, worker_momentum=0.5}"], "add up to diverg"),
     ],

@@ -9,8 +9,6 @@ from fedstride.common.accounting import Ledger, Mechanism
 from fedstride.common.logs import log
 from fedstride.common.privacy_settings import Guarantee
 
-SPENT = "another round would exceed its privacy budget"
-
 
 class _Record(BaseModel):
     total: Ledger = Ledger()

@@ -7,11 +7,12 @@ from contextlib import suppress
 from functools import partial
 
 from fedstride.common import files
+from fedstride.common.accounting import SPENT
 from fedstride.common.blobs import Blob
 from fedstride.common.errors import Halted
 from fedstride.common.logs import log
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.budget import SPENT, Budget
+from fedstride.worker.budget import Budget
 from fedstride.worker.channel import DEFAULT_LEASE
 from fedstride.worker.discretion import Demands
 from fedstride.worker.engagement import Engagement, read_recipe

@@ -39,9 +39,12 @@ def quality(metric: Metric, runs: Sequence[Run]) -> Quality:
     for index, (title, axis) in enumerate(_cost_axes([cost for cost, _ in points])):
         lines = [
             [(axis.place(cost[index]), 100 - vertical.place(value)) for cost, value in curve]
-            for curve in curves
+            if index == 0 or not run.has_secret_draw
+            else []
+            for run, curve in zip(runs, curves, strict=True)
         ]
-        charts.append(Chart(title, axis, lines))
+        if any(lines):
+            charts.append(Chart(title, axis, lines))
     readouts = [[_readout(metric, *point) for point in curve] for curve in curves]
     return Quality(metric, vertical, charts, readouts)
 
@@ -71,5 +74,5 @@ def _cost_axes(costs: Sequence[Cost]) -> list[tuple[str, Axis]]:
 
 
 def _readout(metric: Metric, cost: Cost, value: float) -> str:
-    spent = f"{units.duration(cost.seconds)}, {units.size(cost.bytes)}"
-    return f"{metric.show(value)} at round {cost.round:,}, {spent}"
+    spent = f", {units.duration(cost.seconds)}, {units.size(cost.bytes)}" if cost.seconds else ""
+    return f"{metric.show(value)} at round {cost.round:,}{spent}"

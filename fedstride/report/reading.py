@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,12 +52,13 @@ class Run:
         site_lines = read_lines(state.site_metrics, SiteLines)
         self._add_sites(each for each in site_lines if each.round <= finished)
 
-    @property
+    @cached_property
     def has_secret_draw(self) -> bool:
         """Then epsilon holds only for those who cannot tell which sites were in a round."""
+        if not self.job.get("privacy", {}).get("per_site"):
+            return False
         workers = self.job["workers"]
-        is_sampled = (workers["per_round"] or workers["count"]) < workers["count"]
-        return is_sampled and bool(self.job["privacy"].get("per_site"))
+        return workers["per_round"] not in (None, workers["count"])
 
     def values(self, key: Key) -> list[float]:
         at_sites = [score.value for score in self.site_scores.get(key, {}).values()]
@@ -64,7 +66,9 @@ class Run:
 
     def _add_round(self, line: Line) -> None:
         traffic = self.total.bytes + line.bytes_up + line.bytes_down
-        self.total = Cost(line.round, self.total.seconds + line.seconds, traffic)
+        spent = Cost(line.round, self.total.seconds + line.seconds, traffic)
+        # A round's time and bytes would tell how many were drawn.
+        self.total = Cost(line.round) if self.has_secret_draw else spent
         self.costs[line.round] = self.total
         for key, value in line.scores().items():
             self.curves[key][line.round] = value

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedstride.common import files
+from fedstride.common.accounting import SPENT
 from fedstride.common.blobs import map_file
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
@@ -19,7 +20,6 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.simulator.crew import Crew
 from fedstride.simulator.player import Answer, Part
 from fedstride.simulator.shelf import Shelf
-from fedstride.worker.budget import SPENT
 
 
 class Simulation:

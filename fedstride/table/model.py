@@ -68,7 +68,7 @@ class _Spread(nn.Module):
         ramps = ((quantities.unsqueeze(2) - self.starts) * (_PIECES / 2)).clamp(0, 1)
         ramps = (ramps - (self.starts < 0).float()).flatten(1) / 4  # all zero at the middle
         hot = inputs.new_zeros(len(inputs), self._categories)
-        hot.scatter_(1, known[:, split:].long() + self.offsets, (~is_gap[:, split:]).float())
+        hot = hot.scatter(1, known[:, split:].long() + self.offsets, (~is_gap[:, split:]).float())
         return torch.cat([2 * quantities, is_gap[:, :split].float(), ramps, hot], dim=1)
 
 

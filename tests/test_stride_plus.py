@@ -15,38 +15,27 @@ PLUS = {"name": "stride-plus", "average": False}
 SECOND_PACE = 0.5 / math.sqrt(1.1)
 
 
-def one_step(number, gap, gradient, numbers, **held):
-    """A worker's round of one step at a rate of 1. Returns its update, and its next memory."""
-    tensors = {
-        name: None if value is None else [torch.tensor(value, dtype=torch.float64)]
-        for name, value in held.items()
-    }
-    w = tensors["start"][0].clone()
-    local, worker = (
-        LocalRound(number, 1, 1, gap, numbers, [w], [False], tensors.get),
-        StridePlus(0.85),
-    )
+def one_step(number, gap, gradient, numbers, start, anchor):
+    """A worker's update, after one step at a rate of 1."""
+    w = torch.tensor(start, dtype=torch.float64)
+    held = {} if anchor is None else {"anchor": [w.new_tensor(anchor)]}
+    local, worker = LocalRound(number, 1, 1, gap, numbers, [w], [False], held.get), StridePlus(0.85)
     worker.begin(local)
     w -= local.pace * gradient
     worker.after_step(local)
-    return w.item(), worker.finish(local)[0].item()
+    return w.item()
 
 
-def test_a_workers_round_by_hand():
+@pytest.mark.parametrize("gap", [1, 3])
+def test_a_workers_round_by_hand(gap):
     # In round 31 the pace is 1/4, so v = 10 + 1. Of the momentum, 0.25 is the coordinator's.
-    # c = -1.5 + 0.5 * 0.75 * (10 - 2) = 1.5, so w = 11 + 0.6 * (11 - 2) + 1.5.
-    found = one_step(31, 1, -4, {"ahead": 0.25}, start=10, anchor=2, memory=-1.5)
-    assert found == pytest.approx((17.9, 0.5 * 1.5 - 0.5 * 7.9))
-
-
-def test_an_old_anchor_gets_its_share_of_the_momentum_and_no_correction():
-    found = one_step(31, 3, -4, {"ahead": 0.25}, start=10, anchor=2, memory=-1.5)
-    assert found == pytest.approx((11 + 0.2 * 9, -0.5 * 2.8))
+    found = one_step(31, gap, -4, {"ahead": 0.25}, start=10, anchor=2)
+    assert found == pytest.approx(11 + 0.6 / gap * (11 - 2))
 
 
 def test_two_rounds_by_hand(fed):
     # Sites pull w from 0 towards 4 and 8. At half of the rate 1, the mean goes to 3. In round 2
-    # the momentum is 1/3, and the two corrections cancel.
+    # the momentum is 1/3.
     fed.job("Line", 2, 2, local={"lr": 1, "steps": 1}, algorithm=PLUS).run().succeeds()
     assert fed.model()["w"].item() == pytest.approx((3 + 3 * SECOND_PACE) * 4 / 3, abs=1e-12)
     assert {(line["bytes_up"], line["bytes_down"]) for line in fed.lines()} == {(16, 16)}
@@ -59,11 +48,11 @@ def speed(present):
     for number in range(1, 400):
         updates = []
         for index in present(dice, number):
-            last, anchor, memory = held.get(index, (number, None, None))
-            given = {"start": history[-1], "anchor": anchor, "memory": memory}
-            update, memory = one_step(number, number - last, -1, coordinator.numbers, **given)
-            held[index] = number, history[-1], memory
-            updates.append(update)
+            last, anchor = held.get(index, (number, None))
+            held[index] = number, history[-1]
+            updates.append(
+                one_step(number, number - last, -1, coordinator.numbers, history[-1], anchor)
+            )
         closing = GlobalRound(number, 1, [], 8, turnout=len(updates) / 8)
         block = Block(closing, np.array(history[-1:]), np.array([np.mean(updates)]), list, kept)
         history.append(coordinator.combine(block).item())
@@ -79,9 +68,9 @@ def test_the_two_momenta_add_up_to_the_jobs():
 
 
 def test_no_irregular_turnout_makes_them_add_up_to_more():
-    assert 0 < speed(lambda dice, number: range(8 if number % 2 else 2)) < 1.85
-    assert 0 < speed(lambda dice, number: dice.permutation(8)[:4]) < 1.85
-    assert 0 < speed(lambda dice, number: dice.permutation(8)[: dice.integers(5, 9)]) < 1.85
+    assert 1 < speed(lambda dice, number: range(8 if number % 2 else 2)) < 1.85
+    assert 1 < speed(lambda dice, number: dice.permutation(8)[:4]) < 1.85
+    assert 1 < speed(lambda dice, number: dice.permutation(8)[: dice.integers(5, 9)]) < 1.85
 
 
 def test_a_scripts_optimiser_is_slowed_for_its_step_alone(fed):

@@ -13,7 +13,8 @@ from benchmarks.convergence.trials import KEPT, on_every_core
 from benchmarks.convergence.tuning import ABLATIONS, METHODS
 
 STUDIES = "rounds", "parts", "averaging", "rates"
-RATE_METHODS, RATE_FACTORS = ("fedavg", "stride", "stride-plus"), [0.125, 0.25, 0.5, 1, 2, 4]
+RATE_METHODS = "fedavg", "stride", "stride-plus", "Without the schedule"
+RATE_FACTORS = [0.125, 0.25, 0.5, 1, 2, 4]
 
 
 def main() -> None:

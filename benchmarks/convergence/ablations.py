@@ -1,7 +1,7 @@
 """`stride-plus`, less one part at a time."""
 
 from fedstride.algorithms.stride_plus import StridePlus
-from fedstride.common.algorithm import Algorithm, GlobalRound
+from fedstride.common.algorithm import GlobalRound
 
 
 class NoRamp(StridePlus):
@@ -10,11 +10,7 @@ class NoRamp(StridePlus):
 
 
 class NoSchedule(StridePlus):
-    cooling = float("inf")
-
-
-class NoCorrection(StridePlus):
-    finish = Algorithm.finish
+    first_pace, cooling = 1.0, float("inf")
 
 
 class NoLookAhead(StridePlus):

@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean
 
 from benchmarks.convergence.settings import IID, SETTINGS
 from benchmarks.convergence.trials import SEEDS, Curve, Setting, trial
-from benchmarks.convergence.tuning import METHODS, Keys, on_grid, peak, tuned
+from benchmarks.convergence.tuning import ABLATIONS, METHODS, Keys, on_grid, peak, tuned
 
 EVERY_SETTING = SETTINGS | {"iid": IID}
 
@@ -57,7 +57,9 @@ def final_at(task: str, method: str, factor: float) -> float:
     """On one seed, at a multiple of FedAvg's tuned learning rate."""
     setting = EVERY_SETTING[task]
     rate = on_grid(factor * tuned(setting, "fedavg")["local.lr"])
-    return _reported(setting, METHODS[method].keys | {"local.lr": rate}, SEEDS[0]).final()
+    return _reported(
+        setting, (METHODS | ABLATIONS)[method].keys | {"local.lr": rate}, SEEDS[0]
+    ).final()
 
 
 def _reported(setting: Setting, keys: Keys, seed: int, target: float = math.inf) -> Curve:

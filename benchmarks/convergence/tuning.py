@@ -73,8 +73,7 @@ def _without(part: str) -> Method:
 
 ABLATIONS = {
     "Without the ramp": _without("NoRamp"),
-    "Without the schedule": _without("NoSchedule"),
-    "Without the drift correction": _without("NoCorrection"),
+    "Without the schedule": _without("NoSchedule")._replace(first_rate=0.5),
     "Without the look-ahead": _without("NoLookAhead"),
     "Without the average": Method(
         METHODS["stride-plus"].keys | {"algorithm.average": False}, {}, 1.4

@@ -1,9 +1,6 @@
-"""`stride`, with five additions that cost no bytes. docs/method.md explains them."""
+"""`stride`, with four additions that cost no bytes. docs/method.md explains them."""
 
-import torch
-from torch import Tensor
-
-from fedstride.common.algorithm import Block, GlobalRound, LocalRound, widened
+from fedstride.common.algorithm import Block, GlobalRound, LocalRound
 from fedstride.common.numbers import Array
 from fedstride.worker.stride import Stride, beta_for
 
@@ -17,13 +14,8 @@ class StridePlus(Stride):
     """Rounds until the momentum is 1/2. The first moves are large, and soon out of date."""
     first_pace = 0.5
     """Momentum multiplies the learning rate, and one that suits FedAvg should still be safe."""
-    cooling = 10
+    cooling: float = 10
     """Rounds until the pace is down by the square root of 2."""
-    drift_gain, drift_decay = 0.5, 0.5
-
-    def __init__(self, momentum: float) -> None:
-        super().__init__(momentum)
-        self._correction: list[Tensor] = []
 
     def momentum_in(self, number: int) -> float:
         return min(self.momentum, (number - 1) / (number - 1 + self.ramp))
@@ -35,27 +27,10 @@ class StridePlus(Stride):
     def begin(self, local: LocalRound) -> None:
         cooled = self.first_pace * (1 + (local.number - 1) / self.cooling) ** -0.5
         local.pace = max(cooled, 1 - self.momentum)  # below that, it would fall behind FedAvg
-        ahead = local.numbers.get("ahead", 0.0)
-        momentum = self.momentum_in(local.number) - ahead
-        if not (local.anchor and momentum > 0):
-            return
-        anchors = local.anchor
-        if local.memory and local.gap == 1:
-            # How the sites moved on average, less how this one did, as a fading sum.
-            self._correction = local.minus(local.start, local.anchor)
-            torch._foreach_mul_(self._correction, self.drift_gain * (1 - ahead))
-            torch._foreach_add_(self._correction, local.memory)
-            # The stride itself applies it: a round moves by `momentum` times the anchor's shift.
-            wide = [widened(each) for each in anchors]
-            anchors = list(torch._foreach_sub(wide, self._correction, alpha=1 / momentum))
-        self.aim(local, anchors, beta_for(momentum / local.gap, local.steps))
-
-    def finish(self, local: LocalRound) -> list[Tensor] | None:
-        memory = local.minus(local.start, local.parameters)
-        torch._foreach_mul_(memory, self.drift_gain)
-        if self._correction:
-            torch._foreach_add_(memory, self._correction, alpha=self.drift_decay)
-        return memory
+        # Workers supply only the rest, so the two parts add up whoever takes part next.
+        momentum = self.momentum_in(local.number) - local.numbers.get("ahead", 0.0)
+        if local.anchor and momentum > 0:
+            self.aim(local, local.anchor, beta_for(momentum / local.gap, local.steps))
 
     def combine(self, block: Block) -> Array:
         lead = block.kept["lead"]

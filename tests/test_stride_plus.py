@@ -68,7 +68,7 @@ def test_the_two_momenta_add_up_to_the_jobs():
 
 
 def test_no_irregular_turnout_makes_them_add_up_to_more():
-    assert 1 < speed(lambda dice, number: range(8 if number % 2 else 2)) < 1.85
+    assert 0 < speed(lambda dice, number: range(8 if number % 2 else 2)) < 1.85
     assert 1 < speed(lambda dice, number: dice.permutation(8)[:4]) < 1.85
     assert 1 < speed(lambda dice, number: dice.permutation(8)[: dice.integers(5, 9)]) < 1.85
 

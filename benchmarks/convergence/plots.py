@@ -26,7 +26,7 @@ def draw(found: Outcomes, path: Path) -> None:
         bounds = (target - 0.12, target + 0.4) if unit < 0 else (target - 14, target + 8)
         label = "Test loss" if unit < 0 else "Test accuracy, %"
         axes.set(title=setting.title, xlabel="Round", ylabel=label, ylim=bounds, xlim=0)
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, loc="upper right" if unit < 0 else "lower right")
     figure.savefig(path, dpi=90)
 
 

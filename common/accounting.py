@@ -51,12 +51,14 @@ def calibrate(guarantee: Guarantee, rate: float, times: int) -> Mechanism:
     def suffices(noise: float) -> bool:
         return Ledger().plus(Mechanism(noise, rate), times).is_within(guarantee)
 
-    low, high = 0.01, 1e7
-    if not suffices(high):
-        raise FedstrideError(
-            f"No noise gives epsilon = {guarantee.epsilon:g} at delta = {guarantee.delta:g}. "
-            "Raise one of them."
-        )
+    low, high = 0.01, 1.0
+    while not suffices(high):  # from below, since under vast noise the accountant loses its digits
+        low, high = high, 2 * high
+        if high > 1e7:
+            raise FedstrideError(
+                f"No noise gives epsilon = {guarantee.epsilon:g} at delta = {guarantee.delta:g}. "
+                "Raise one of them."
+            )
     while high > 1.001 * low:
         middle = (low * high) ** 0.5
         low, high = (low, middle) if suffices(middle) else (middle, high)

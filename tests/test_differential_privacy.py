@@ -42,6 +42,11 @@ def test_noise_is_just_enough_by_another_accountant(rate, times):
     assert 2.95 < other.get_epsilon(1e-5) <= 3
 
 
+def test_calibration_stays_where_the_accountant_has_no_doubts(caplog):
+    calibrate(Guarantee(epsilon=1), 0.0137, 150)
+    assert not caplog.records
+
+
 def test_a_sample_takes_each_number_by_its_own_toss():
     samples = [chance.sample(50, 0.2) for _ in range(4000)]
     counts = np.bincount(np.concatenate(samples).astype(int))

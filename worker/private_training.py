@@ -61,7 +61,7 @@ class PrivateTrainer(Trainer):
         assert self.cost
         parameters: list[Any] = [each for each in self._model.parameters() if each.requires_grad]
         own = self._task.optimizer(parameters, self._recipe.local.lr)
-        slow_down(own.param_groups, steering.pace)
+        slow_down(own, steering.pace)
         private = _Optimizer(
             own,
             noise_multiplier=self.cost[0].noise,

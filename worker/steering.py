@@ -24,12 +24,14 @@ class Inputs(NamedTuple):
     shared: Path | None = None
 
 
-def slow_down(groups: list[dict[str, Any]], pace: float) -> list[dict[str, Any]]:
-    """Multiplies an optimiser's learning rates. Returns, for each group, what undoes that."""
-    before = [{"lr": group["lr"]} if pace != 1 and group.get("lr") else {} for group in groups]
-    for group, own in zip(groups, before, strict=True):
-        group.update({key: rate * pace for key, rate in own.items()})
-    return before
+def slow_down(optimizer: Any, pace: float) -> list[tuple[dict[str, Any], Any]]:
+    """Multiplies its learning rates. Returns each group that it changed, with its own rate."""
+    if pace == 1:
+        return []
+    changed = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr")]
+    for group, rate in changed:
+        group["lr"] = rate * pace
+    return changed
 
 
 class Steering:

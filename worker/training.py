@@ -94,7 +94,7 @@ class Trainer:
         parameters = [each for each in self._model.parameters() if each.requires_grad]
         new = self._task.optimizer if overrides(self._task, "optimizer") else _PlainSGD
         optimizer = new(parameters, self._recipe.local.lr)
-        slow_down(optimizer.param_groups, steering.pace)
+        slow_down(optimizer, steering.pace)
         losses = Losses()
         for batch in batches:
             losses.add(self._step(optimizer, batch, steering), count_examples(batch) or 1)

@@ -42,7 +42,7 @@ class StepHooks:
             return None
         self._is_stepping = True
         # For this step alone, so that a scheduler goes on from the script's own rates.
-        self._own_rates = slow_down(optimizer.param_groups, self._steering.pace)
+        self._own_rates = slow_down(optimizer, self._steering.pace)
         if not self._steering.corrects:
             return None
         if closure := kwargs.get("closure"):
@@ -62,8 +62,8 @@ class StepHooks:
         if not self._is_stepping:
             return
         self._is_stepping = False
-        for group, own in zip(self.optimizer.param_groups, self._own_rates, strict=True):
-            group.update(own)
+        for group, rate in self._own_rates:
+            group["lr"] = rate
         self.taken += 1
         # Beta is made to compound over the declared steps, and over more it would diverge.
         if self.taken <= self._declared:

@@ -5,11 +5,11 @@ RUNTIME := $(VENV)/runtime
 READY := $(VENV)/ready
 PROTOC := build/protoc
 PROTO_OUT ?= .
-BENCHMARKS := $(addprefix bench-,fashion joining lora masks page privacy race robust scale shapes \
+BENCHMARKS := $(addprefix bench-,fashion joining masks page privacy race robust scale shapes \
 	simulation step table)
 
 .PHONY: demo test lint proto check-proto check-wheel chaos soak
-.PHONY: bench bench-peers $(BENCHMARKS) convergence
+.PHONY: bench bench-peers $(BENCHMARKS) bench-lora convergence
 
 demo: $(RUNTIME)
 	$(BIN)/fedstride demo
@@ -40,6 +40,10 @@ bench:
 
 $(BENCHMARKS): $(READY)
 	$(BENCH) benchmarks.$(@:bench-%=%) $(ARGS)
+
+# Outside that namespace, since it downloads its model.
+bench-lora: $(READY)
+	$(BIN)/python -m benchmarks.lora
 
 convergence: $(READY)
 	$(BIN)/python -m benchmarks.convergence $(ARGS)

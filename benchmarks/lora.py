@@ -1,4 +1,4 @@
-"""Loss by round of examples/lora, stride beside FedAvg: `python -m benchmarks.lora`."""
+"""Loss by round of examples/lora, ours beside FedAvg: `python -m benchmarks.lora`."""
 
 import os
 import tempfile
@@ -22,7 +22,7 @@ def history(algorithm: str, rate: float) -> list[dict]:
 
 def main() -> None:
     rows = []
-    for algorithm in ("fedavg", "stride"):
+    for algorithm in ("fedavg", "stride", "stride-plus"):
         for rate in RATES:
             lines = history(algorithm, rate)
             losses = [f"{line['test']['loss']:.3f}" for line in lines]

@@ -113,8 +113,8 @@ class Noting(Net):
 def test_a_ray_cluster_of_two_nodes_gives_the_same_result(tmp_path, tmp_path_factory):
     # Ray listens on every interface and probes cloud addresses, so it gets a network of its own.
     isolated = ["unshare", "--map-root-user", "--net"]
-    if subprocess.run([*isolated, "true"], check=False).returncode:
-        pytest.skip("needs network namespaces")
+    if not shutil.which("ip") or subprocess.run([*isolated, "true"], check=False).returncode:
+        pytest.skip("needs network namespaces, and iproute2")
     nodes, home = tmp_path_factory.mktemp("nodes"), tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     workers = {"per_round": 3, "data": [f"{index}.txt" for index in range(5)]}

@@ -65,9 +65,9 @@ class AlgorithmSettings(Section):
     def _known(cls, name: str) -> str:
         if re.fullmatch(r".*:\w+", name):
             return name
-        if name.lower().replace("_", "-") not in BUILT_IN:
+        if (built_in := name.lower().replace("_", "-")) not in BUILT_IN:
             raise ValueError(f"algorithm.name accepts {_NAMES}, not {name!r:.80}")
-        return name.lower().replace("_", "-")
+        return built_in
 
     @model_validator(mode="after")
     def _applicable(self) -> "AlgorithmSettings":

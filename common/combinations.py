@@ -35,7 +35,7 @@ CONFLICTS = [
 
 def refuse_conflicts(job: "Job") -> None:
     algorithm, privacy, workers = job.algorithm, job.privacy, job.workers
-    chosen = workers.per_round or workers.count
+    chosen = workers.chosen
     has = {
         MASKS: privacy.secure_aggregation,
         PER_SITE: privacy.per_site,

@@ -42,7 +42,7 @@ class FixedPoint:
             limit = np.finfo(move.dtype).max if self._guarantee else self._limit(span)
             if not (-limit <= move.min() and move.max() <= limit):
                 first = int((np.abs(move) <= limit).argmin())
-                name = self._packing.name_at(span.start + first * span.size // span.numbers)
+                name = self._packing.name_at(span, first)
                 if np.isfinite(move[first]):
                     return f"tensor {name} moved by over {limit:g}; raise privacy.range"
                 return f"tensor {name} holds {'NaN' if np.isnan(move[first]) else 'an infinity'}"

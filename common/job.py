@@ -21,13 +21,17 @@ class Workers(Section):
     lease: float = Field(30.0, ge=1, le=86_400, description="seconds, from 1 to 86400")
     data: list[str] | None = Field(None, description="a list of paths, one for each worker")
 
+    @property
+    def chosen(self) -> int:
+        """How many a round asks for."""
+        return self.per_round or self.count
+
     @model_validator(mode="after")
     def _consistent(self) -> "Workers":
-        chosen = self.per_round or self.count
-        if chosen > self.count:
+        if self.chosen > self.count:
             raise ValueError(f"workers.per_round accepts at most workers.count, {self.count}")
-        if self.quorum and self.quorum > chosen:
-            raise ValueError(f"workers.quorum accepts at most the {chosen} chosen for a round")
+        if self.quorum and self.quorum > self.chosen:
+            raise ValueError(f"workers.quorum accepts at most the {self.chosen} chosen for a round")
         if self.data is not None and len(self.data) != self.count:
             raise ValueError(
                 f"workers.data lists {len(self.data)} paths; it needs one for each of the "

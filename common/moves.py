@@ -33,7 +33,7 @@ def require_moves(packing: Packing, start: Path, update: Iterable[Bytes]) -> Non
         if span.role == "buffer" and is_floating(span.dtype):
             left = np.isfinite(widen(piece, span.dtype)) & ~np.isfinite(span.values(start))
             if left.any():
-                name = packing.name_at(span.start + int(left.argmax()) * span.size // span.numbers)
+                name = packing.name_at(span, int(left.argmax()))
                 raise FedstrideError(
                     f"The buffer {name} starts at infinity and then leaves it, which secure and "
                     "robust aggregation cannot follow. Give it a finite first value."

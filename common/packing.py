@@ -111,6 +111,8 @@ class Packing:
             for span in self.spans_within(offset, offset + CHUNK):
                 yield span, memoryview(chunk)[span.start - offset : span.stop - offset]
 
-    def name_at(self, offset: int) -> str:
+    def name_at(self, span: Span, index: int) -> str:
+        """Of the tensor that holds the span's number at this `index`."""
+        offset = span.start + index * span.size // span.numbers
         placed = zip(self.tensors, self.offsets, strict=True)
         return next(spec.name for spec, start in placed if offset < start + spec.size)

@@ -67,5 +67,5 @@ class Assignments:
 
     def _is_small(self, size: int) -> bool:
         """So small that a whole round's worth fits the memory set aside for transfers."""
-        chosen = self._run.job.workers.per_round or self._run.job.workers.count
+        chosen = self._run.job.workers.chosen
         return size <= CHUNK and chosen * size <= limits.TRANSFERS * CHUNK

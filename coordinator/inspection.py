@@ -57,5 +57,5 @@ class Inspection:
         if allowed.all():
             return None
         first = int(allowed.argmin())
-        name = self._packing.name_at(span.start + first * len(piece) // len(values))
+        name = self._packing.name_at(span, first)
         return f"tensor {name} holds {'NaN' if np.isnan(values[first]) else 'an infinity'}"

@@ -26,7 +26,7 @@ class SitePrivacy:
         self, guarantee: Guarantee, job: Job, store: RunStore, progress: Progress, packing: Packing
     ) -> None:
         self._guarantee, self._store, self._progress = guarantee, store, progress
-        self._packing, self._expected = packing, job.workers.per_round or job.workers.count
+        self._packing, self._expected = packing, job.workers.chosen
         self.mechanism = calibrate(guarantee, self._expected / job.workers.count, job.rounds)
 
     @property

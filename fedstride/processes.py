@@ -31,7 +31,7 @@ def cores() -> int:
 
 def threads_each(workers: Workers) -> int:
     """The cores, shared among the workers of a round."""
-    return max(1, cores() // (workers.per_round or workers.count))
+    return max(1, cores() // workers.chosen)
 
 
 def start(name: str, level: int, body: Callable[[], None]) -> BaseProcess:

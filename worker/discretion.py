@@ -47,8 +47,8 @@ def require_still_buffers(packing: Packing, start: Path, update: Iterable[Bytes]
     for span, piece in packing.split(update):
         if span.role == "buffer" and piece != (before := span.read(start)):
             first = int((np.frombuffer(piece, "u1") != np.frombuffer(before, "u1")).argmax())
+            name = packing.name_at(span, first * span.numbers // span.size)
             raise FedstrideError(
-                f"Training changed the buffer {packing.name_at(span.start + first)}, which "
-                "differential privacy cannot cover. In place of BatchNorm, use GroupNorm or "
-                "LayerNorm."
+                f"Training changed the buffer {name}, which differential privacy cannot cover. In "
+                "place of BatchNorm, use GroupNorm or LayerNorm."
             )

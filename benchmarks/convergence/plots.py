@@ -9,14 +9,13 @@ from matplotlib.figure import Figure
 
 from benchmarks.convergence.results import Outcome
 from benchmarks.convergence.settings import SETTINGS
-from benchmarks.convergence.tables import Outcomes
-from benchmarks.convergence.tuning import RIVALS
+from benchmarks.convergence.tables import Outcomes, best_rival
 
 
 def draw(found: Outcomes, path: Path) -> None:
     figure = Figure((12, 7), layout="constrained")
     for axes, (task, setting) in zip(figure.subplots(2, 3).flat, SETTINGS.items(), strict=True):
-        best = min(RIVALS, key=lambda name, task=task: found[task, name].rounds)
+        best = best_rival(found, task)
         colours = {"fedavg": "grey", best: "#e69f00", "stride": "#56b4e9", "stride-plus": "#004f80"}
         unit = -1 if setting.metric == "loss" else 100
         for name, colour in colours.items():

@@ -14,8 +14,12 @@ Outcomes = Mapping[tuple, Outcome]
 TITLES = [setting.title for setting in SETTINGS.values()]
 
 
+def best_rival(found: Outcomes, task: str) -> str:
+    return min(RIVALS, key=lambda name: found[task, name].rounds)
+
+
 def rounds(found: Outcomes) -> str:
-    best = {task: min(RIVALS, key=lambda name: found[task, name].rounds) for task in SETTINGS}
+    best = {task: best_rival(found, task) for task in SETTINGS}
     rows = [
         [name, *(_rounds(found[task, name]) for task in SETTINGS), _gain(found, found, name)]
         for name in METHODS
@@ -54,11 +58,7 @@ def keys(found: Outcomes) -> str:
 
 def parts(found: Outcomes) -> str:
     rows = [
-        [
-            name,
-            *(_rounds(found[task, name], ranged=False) for task in SETTINGS),
-            _gain(found, found, name),
-        ]
+        [name, *_plain_rounds(found, name), _gain(found, found, name)]
         for name in ("stride-plus", *ABLATIONS)
     ]
     return table(["Rounds", *TITLES, "Fewer than FedAvg"], rows)
@@ -69,7 +69,7 @@ def averaging(found: Outcomes, averaged: Outcomes) -> str:
     rows = [
         [
             name,
-            *(_rounds(averaged[task, name], ranged=False) for task in SETTINGS),
+            *_plain_rounds(averaged, name),
             _gain(found, found, name),
             _gain(found, averaged, name),
         ]

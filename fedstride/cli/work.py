@@ -61,7 +61,17 @@ def worker(
     from fedstride.worker.layout import WorkerState
 
     demands = Demands.of(require_secure_aggregation, require_epsilon, require_delta)
-    host = Host(task, Path(), data, coordinator, device, 0, threads, stay, algorithm, demands)
+    host = Host(
+        task,
+        Path(),
+        data,
+        coordinator,
+        device,
+        threads=threads,
+        stay=stay,
+        algorithm=algorithm,
+        demands=demands,
+    )
     work(WorkerState(state), partial(read_invitation, invite), host)
 
 

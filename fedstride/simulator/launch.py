@@ -73,7 +73,7 @@ def open_simulation(job: Job, folder: Path, path: Path, means: Means) -> Iterato
         state.claim(simulated=True)
         threads = means.threads or processes.threads_each(job.workers)
         cast = Cast(job.task, job.algorithm.name, folder, means.device, threads)
-        with _hire(cast, path, job.workers.per_round or job.workers.count, means) as crew:
+        with _hire(cast, path, job.workers.chosen, means) as crew:
             run = Run(job, folder, RunStore(state), use_device(means.device, threads))
             yield Simulation(run, crew, data)
 

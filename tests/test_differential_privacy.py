@@ -89,6 +89,15 @@ def test_neither_the_draw_nor_the_noise_follows_the_seed(fed, tmp_path):
     assert is_normal(first - second, 0, math.sqrt(2) * deviation)
 
 
+def test_a_report_keeps_earlier_draws_secret_once_the_job_takes_every_site(fed):
+    privacy = {"per_site.epsilon": 8}
+    fed.job("Flat", 3, 4, privacy=privacy, workers={"per_round": 2, "quorum": None})
+    fed.simulate("--processes=1").succeeds()
+    fed.job("Flat", 3, 4, privacy=privacy).simulate("--processes=1").succeeds()
+    fed.command("report", fed.state, "--out", "page.html").succeeds()
+    assert not re.search("site-|By bytes", (fed.folder / "page.html").read_text())
+
+
 def test_the_budget_outlasts_a_crash_a_rollback_and_more_rounds(fed):
     fed.job("Flat", 4, 2, privacy={"per_site.epsilon": 2}, **FEDAVG)
     crash = die("before", "coordinator.succession:Succession.follow", 2)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,10 +37,13 @@ class Run:
         """Each metric's finite values, by round."""
         self.site_scores: defaultdict[Key, dict[str, Score]] = defaultdict(dict)
         """Each metric's latest value, by site."""
+        self.has_secret_draw = False
+        """Then epsilon holds only for those who cannot tell which sites were in a round."""
         finished = 0
         if state.progress.exists():
             progress = files.read_record(state.progress, Progress)
             self.job, finished = progress.job, progress.head.round
+            self.has_secret_draw = _has_secret_draw(progress)
             if progress.unscored:  # it has no line yet
                 finished -= 1
         self.attendance = Attendance(finished, [worker.name for worker in self.status.workers])
@@ -51,14 +53,6 @@ class Run:
                 self._add_round(line)
         site_lines = read_lines(state.site_metrics, SiteLines)
         self._add_sites(each for each in site_lines if each.round <= finished)
-
-    @cached_property
-    def has_secret_draw(self) -> bool:
-        """Then epsilon holds only for those who cannot tell which sites were in a round."""
-        if not self.job.get("privacy", {}).get("per_site"):
-            return False
-        workers = self.job["workers"]
-        return workers["per_round"] not in (None, workers["count"])
 
     def values(self, key: Key) -> list[float]:
         at_sites = [score.value for score in self.site_scores.get(key, {}).values()]
@@ -92,6 +86,15 @@ class Run:
         for name, (test, number, examples) in tested.items():
             for metric, value in test.items():
                 self.site_scores["test", metric][name] = Score(value, number, examples)
+
+
+def _has_secret_draw(progress: Progress) -> bool:
+    """In a finished round, whatever the job has become since, or in the round under way."""
+    if not progress.job.get("privacy", {}).get("per_site"):
+        return False
+    workers = progress.job["workers"]
+    was_sampled = any(mechanism.rate < 1 for mechanism, _ in progress.ledger.uses)
+    return was_sampled or workers["per_round"] not in (None, workers["count"])
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:

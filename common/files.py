@@ -1,6 +1,7 @@
 """Files that only their owner can read, and that a crash leaves either old or new."""
 
 import fcntl
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from fedstride.common.errors import FedstrideError
 
 Record = TypeVar("Record", bound=BaseModel)
+_DIGEST_KEY, _DIGEST_PREFIX = b'"record_digest"', b'"record-sha256:'
 
 in_background = ThreadPoolExecutor(2, "disk").submit
 
@@ -97,14 +99,28 @@ def write_file(path: Path, content: bytes, *, durable: bool = True) -> None:
 
 
 def write_record(path: Path, record: BaseModel, *, durable: bool = True) -> None:
-    write_file(path, record.model_dump_json().encode(), durable=durable)
+    """As JSON, whose last key is a digest of all the bytes before it."""
+    body = record.model_dump_json().encode().removesuffix(b"}")
+    write_file(path, body + _seal(body), durable=durable)
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
+    """Refuses a record that differs from its digest. Those of format 1 have none."""
+    damaged = FedstrideError(f"{path} is damaged. Restore it from a backup.")
+    content = path.read_bytes()
+    if _DIGEST_KEY in content or _DIGEST_PREFIX in content:  # one change cannot hide both
+        body = content[: -len(_seal(b""))]
+        if content != body + _seal(body):
+            raise damaged
+        content = body + b"}"
     try:
-        return kind.model_validate_json(path.read_bytes())
+        return kind.model_validate_json(content)
     except ValidationError:  # whose text would quote the file, and so perhaps a key
-        raise FedstrideError(f"{path} is damaged. Restore it from a backup.") from None
+        raise damaged from None
+
+
+def _seal(body: bytes) -> bytes:
+    return b',%s:%s%s"}' % (_DIGEST_KEY, _DIGEST_PREFIX, hashlib.sha256(body).hexdigest().encode())
 
 
 def make_folder(path: Path) -> Path:

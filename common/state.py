@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from fedstride.common import files
 from fedstride.common.errors import FedstrideError
 
-FORMAT = 1
+FORMAT = 2
 _LOCK_PATIENCE = 1.5  # seconds: a process that was just killed may not have let go yet
 
 
@@ -37,10 +37,10 @@ class StateFolder:
             raise FedstrideError(
                 f"{self.path} is a {found.role}'s state folder, not a {self._expected.role}'s."
             )
-        if found.format != FORMAT:
+        if found.format > FORMAT:
             raise FedstrideError(
-                f"{self.path} has format {found.format}, and this fedstride reads format {FORMAT}. "
-                "Upgrade fedstride."
+                f"{self.path} has format {found.format}, and this fedstride reads up to format "
+                f"{FORMAT}. Upgrade fedstride."
             )
         return True
 
@@ -70,6 +70,7 @@ class StateFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Holds the folder for this process, and moves it to the present format."""
         # Unlike flock, lockf does not pass to DataLoader processes, which can outlive a kill.
         with files.open_lock(self.path / "lock") as file:
             give_up = time.monotonic() + _LOCK_PATIENCE
@@ -80,6 +81,9 @@ class StateFolder:
                         "another state folder."
                     )
                 time.sleep(0.05)
+            with self.editing():
+                if files.read_record(self._marker, Marker).format < FORMAT:
+                    files.write_record(self._marker, self._expected)
             yield
 
     def in_use(self) -> bool:

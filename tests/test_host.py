@@ -98,7 +98,7 @@ def test_signals_stop_everything_cleanly(fed, command, number):
 
 
 def test_a_lock_is_not_blamed_for_errors_under_it(tmp_path):
-    state = WorkerState(tmp_path)
+    (state := WorkerState(tmp_path)).create()
     with pytest.raises(OSError, match="other") as caught, state.locked(), state.editing():
         raise OSError(errno.EINVAL, "other")
     assert caught.value.filename is None

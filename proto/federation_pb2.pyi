@@ -504,6 +504,7 @@ class Update(google.protobuf.message.Message):
     GRANTED_FIELD_NUMBER: builtins.int
     MEMORY_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
+    EPSILON_FIELD_NUMBER: builtins.int
     KEYS_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
     SHARES_FIELD_NUMBER: builtins.int
@@ -519,6 +520,10 @@ class Update(google.protobuf.message.Message):
     granted: builtins.bool
     """its tensors follow at once, from their start"""
     steps: builtins.int
+    epsilon: builtins.float
+    """Under privacy.per_example: what the site has spent on this run, this update included, at the
+    job's delta. An update with a defect has it too.
+    """
     phase: global___Phase.ValueType
     """Each answer to a Summing is an Update too, of which only the ticket and these are set.
     in MASK, the masked tensors follow
@@ -558,13 +563,14 @@ class Update(google.protobuf.message.Message):
         granted: builtins.bool = ...,
         memory: global___Blob | None = ...,
         steps: builtins.int = ...,
+        epsilon: builtins.float = ...,
         keys: global___Keys | None = ...,
         phase: global___Phase.ValueType = ...,
         shares: global___Shares | None = ...,
         restarted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["keys", b"keys", "memory", b"memory", "residual", b"residual", "shares", b"shares", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defect", b"defect", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "manifest_digest", b"manifest_digest", "memory", b"memory", "phase", b"phase", "residual", b"residual", "restarted", b"restarted", "shares", b"shares", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "manifest_digest", b"manifest_digest", "memory", b"memory", "phase", b"phase", "residual", b"residual", "restarted", b"restarted", "shares", b"shares", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
 
 global___Update = Update
 

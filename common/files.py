@@ -106,17 +106,20 @@ def write_record(path: Path, record: BaseModel, *, durable: bool = True) -> None
 
 def read_record(path: Path, kind: type[Record]) -> Record:
     """Refuses a record that differs from its digest. Those of format 1 have none."""
-    damaged = FedstrideError(f"{path} is damaged. Restore it from a backup.")
     content = path.read_bytes()
     if _DIGEST_KEY in content or _DIGEST_PREFIX in content:  # one change cannot hide both
         body = content[: -len(_seal(b""))]
         if content != body + _seal(body):
-            raise damaged
+            raise damaged(path)
         content = body + b"}"
     try:
         return kind.model_validate_json(content)
     except ValidationError:  # whose text would quote the file, and so perhaps a key
-        raise damaged from None
+        raise damaged(path) from None
+
+
+def damaged(path: Path) -> FedstrideError:
+    return FedstrideError(f"{path} is damaged. Restore it from a backup.")
 
 
 def _seal(body: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """What outlasts a run: the authority, the address, and invitations to them."""
 
 import socket
+from contextlib import suppress
 
 from pydantic import BaseModel
 
@@ -8,6 +9,7 @@ from fedstride.common import files
 from fedstride.common.address import Address
 from fedstride.common.credentials import Credential, fingerprint, key_to_pem, new_key
 from fedstride.common.errors import FedstrideError
+from fedstride.common.state import remember
 from fedstride.coordinator.authority import Authority
 from fedstride.coordinator.layout import CoordinatorState
 from fedstride.coordinator.sites import Sites
@@ -34,12 +36,14 @@ def open_authority(state: CoordinatorState, own: Authority | None = None) -> Aut
         authority = own or held or Authority.new()
         if authority is not held:
             files.write_record(state.authority, authority)
+            remember(state.authority)
     return authority
 
 
 def adopt_sites(state: CoordinatorState, earlier: CoordinatorState) -> None:
     """Give a new run an earlier one's authority and sites, so that no worker enrols again."""
     earlier.require()
+    earlier.check()
     authority = files.read_record(earlier.authority, Authority)
     state.create()
     with state.editing():
@@ -49,11 +53,15 @@ def adopt_sites(state: CoordinatorState, earlier: CoordinatorState) -> None:
             return
         if earlier.sites.exists():
             files.write_file(state.sites, earlier.sites.read_bytes())
+            remember(state.sites)
         files.write_record(state.authority, authority)
+        remember(state.authority)
 
 
 def whereabouts(state: CoordinatorState) -> Whereabouts | None:
-    return files.read_record(state.address, Whereabouts) if state.address.exists() else None
+    with suppress(FileNotFoundError, FedstrideError):  # each start writes it anew
+        return files.read_record(state.address, Whereabouts)
+    return None
 
 
 def announce(state: CoordinatorState, bound: Address, advertise: Address | None) -> Address:

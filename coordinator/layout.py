@@ -24,13 +24,23 @@ class CoordinatorState(StateFolder):
         self.status = path / "status.json"
         self.simulated = path / "simulated"
 
+    def irreplaceable(self) -> dict[Path, bool]:
+        has_served = self.address.exists() and not self.simulated.exists()
+        return {self.authority: has_served, self.sites: has_served and self._has_rounds()}
+
+    def _has_rounds(self) -> bool:
+        return self.metrics.exists() and self.metrics.stat().st_size > 0
+
     def claim(self, *, simulated: bool) -> None:
         """Real workers keep their own anchors and a simulation keeps them here, so never both."""
-        if not self.progress.exists():
+        if not (self.progress.exists() or self._has_rounds()):
             self.simulated.unlink(missing_ok=True)
             if simulated:
                 files.write_file(self.simulated, b"")
-        elif simulated != self.simulated.exists():
+            return
+        if not (self.simulated.exists() or self.authority.exists()):  # real workers need one
+            files.write_file(self.simulated, b"")
+        if simulated != self.simulated.exists():
             held = "a run with real workers" if simulated else "a simulation"
             raise FedstrideError(
                 f"{self.path} holds {held}, which this command cannot continue. Use another "

@@ -1,6 +1,7 @@
 """The list of invited sites and their keys, which commands edit beside a running coordinator."""
 
 import difflib
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 
 from fedstride.common import files, limits
 from fedstride.common.errors import FedstrideError
+from fedstride.common.state import refuse_loss, remember
 from fedstride.coordinator.layout import CoordinatorState
 
 
@@ -62,6 +64,8 @@ class Sites:
             if version != self._version:
                 self.entries = files.read_record(self._state.sites, _SiteList).sites
                 self._version = version
+        else:
+            refuse_loss(self._state.sites)
 
     def invite(self, name: str, invitation: str, hours: float) -> Entry:
         """A site invited again keeps its place, and its key until the invitation is used."""
@@ -72,6 +76,8 @@ class Sites:
                 f"A site's name is 1 to {limits.SITE_NAME_LENGTH} printable characters with no "
                 f"space at either end, and {name!r:.80} is not."
             )
+        if not math.isfinite(hours):  # JSON could not hold it
+            raise FedstrideError(f"An invitation lasts a number of hours, not {hours}.")
         with self._editing() as entries:
             entry = next((entry for entry in entries if entry.name == name), None)
             if entry is None:
@@ -105,9 +111,10 @@ class Sites:
     @contextmanager
     def _editing(self) -> Iterator[list[Entry]]:
         with self._state.editing():
-            path = self._state.sites
+            refuse_loss(path := self._state.sites)
             edited = files.read_record(path, _SiteList) if path.exists() else _SiteList()
             yield edited.sites
             files.write_record(path, edited)
+            remember(path)
         self._version = None  # a reused inode within one clock tick would look unchanged
         self.refresh()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fedstride.common import files
+from fedstride.common import files, state
 from fedstride.common.accounting import Ledger, Mechanism
 from fedstride.common.logs import log
 from fedstride.common.privacy_settings import Guarantee
@@ -23,6 +23,7 @@ class Budget:
 
     def spend(self, run: str, job: Guarantee, cost: tuple[Mechanism, int], digest: str) -> bool:
         """Durably, before the update leaves. False if the job's or the owner's limit forbids it."""
+        state.refuse_loss(self._path)
         record = files.read_record(self._path, _Record) if self._path.exists() else _Record()
         if record.last == digest:
             return True
@@ -31,5 +32,6 @@ class Budget:
         if not own.is_within(job) or (self._limit and not record.total.is_within(self._limit)):
             return False
         files.write_record(self._path, record)
+        state.remember(self._path)
         log.info("epsilon %.3g of %g is spent", own.epsilon(job.delta), job.epsilon)
         return True

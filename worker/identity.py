@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import grpc
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from pydantic import BaseModel
 
@@ -13,6 +15,7 @@ from fedstride.common.address import Address
 from fedstride.common.credentials import Credential, SigningKey, key_to_pem, new_key
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
+from fedstride.common.state import remember
 from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
 from fedstride.worker.channel import open_channel, pause_after
@@ -67,22 +70,27 @@ class Identity:
         return True
 
     def _enrol(self, invitation: Credential) -> None:
-        # Saved before it is shown: after a crash, the spent invitation works for this key alone.
-        if not self._state.new_key.exists():
-            files.write_file(self._state.new_key, key_to_pem(new_key()).encode())
-        pem = self._state.new_key.read_bytes()
-        key = serialization.load_pem_private_key(pem, None)
-        assert isinstance(key, SigningKey)
+        key = self._new_key()
         builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
         signed = builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.DER)
         chain = _ask(self._redirect(invitation), pb.EnrolRequest(signing_request=signed))
-        credential = invitation.model_copy(update={"chain": chain, "key": pem.decode()})
+        credential = invitation.model_copy(update={"chain": chain, "key": key_to_pem(key)})
         self._save(_Record(credential=credential, invitation=invitation.chain))
         self._state.new_key.unlink()
         log.info("enrolled with the coordinator at %s", self.credential.address)
 
+    def _new_key(self) -> SigningKey:
+        """Saved before it is shown: after a crash, a spent invitation works for this key alone."""
+        with suppress(FileNotFoundError, ValueError, UnsupportedAlgorithm):
+            key = serialization.load_pem_private_key(self._state.new_key.read_bytes(), None)
+            if isinstance(key, SigningKey):
+                return key
+        files.write_file(self._state.new_key, key_to_pem(key := new_key()).encode())
+        return key
+
     def _save(self, record: _Record) -> None:
         files.write_record(self._state.identity, record)
+        remember(self._state.identity)
         self._record = record
 
     def _redirect(self, credential: Credential) -> Credential:

@@ -16,3 +16,6 @@ class WorkerState(StateFolder):
         self.openings = path / "openings"
         self.done = path / "done"
         self.final = path / "final.json"
+
+    def irreplaceable(self) -> dict[Path, bool]:
+        return {self.identity: self.globals.exists(), self.budget: False, self.openings: False}

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedstride.common import files
+from fedstride.common import files, state
 from fedstride.common.masks import OPENED
 from fedstride.worker.masking import Unsafe
 
@@ -21,6 +21,7 @@ class Openings:
     def record(self, subjects: Iterable[str], survivors: set[int]) -> None:
         """Durably; or raises, if one of the `subjects` was opened over other survivors."""
         keys, value = list(map(_hash, subjects)), _hash(str(sorted(survivors)))
+        state.refuse_loss(self._path)
         with files.open_private(self._path, "a+b") as file:
             file.truncate(file.tell() // (2 * _SIZE) * (2 * _SIZE))  # a crash may tear the last
             file.seek(0)
@@ -32,6 +33,7 @@ class Openings:
             os.fsync(file.fileno())
         if not records:
             files.sync(self._path.parent)
+        state.remember(self._path, self._path.read_bytes())
 
 
 def _hash(text: str) -> bytes:

@@ -10,6 +10,7 @@ from fedstride.common.blobs import Bytes
 from fedstride.common.errors import FedstrideError
 from fedstride.common.manifest import Manifest
 from fedstride.common.packing import Packing, Role, TensorSpec
+from fedstride.common.quantisation import size_observers
 
 
 class Weights:
@@ -17,9 +18,10 @@ class Weights:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        size_observers(model)
         self._state = model.state_dict(keep_vars=True)
         self.own = self.manifest = Manifest(_describe(self._state))
-        """What the model is, and how it travels. They differ only for a script's model."""
+        """What the model is, and how it travels. A site may differ from the job in roles."""
         own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         self._has_derived_state = not all(id(tensor) in own for tensor in self._state.values())
         self._footprint = _footprint(self._state)
@@ -32,26 +34,35 @@ class Weights:
         if (footprint := _footprint(state)) != self._footprint:
             self._state.update(state)
             self._footprint, self._memory = footprint, {}
-            # A parameter that was frozen along the way can still travel.
-            trainable = {spec.names for spec in self.own.tensors if spec.role == "trainable"}
+            # Freezing and unfreezing change no form. `Steering` follows them.
+            roles = {spec.names: spec.role for spec in self.own.tensors if spec.role != "buffer"}
             now = tuple(
-                spec._replace(role="trainable") if spec.names in trainable else spec
+                spec
+                if spec.role == "buffer"
+                else spec._replace(role=roles.get(spec.names, spec.role))
                 for spec in _describe(state)
             )
             self._defect = None
             if now != self.own.tensors:
                 places = "after training", "in the global"
                 self._defect = Manifest(now).difference(self.own, *places)
+                if any(not spec.size and spec not in now for spec in self.own.tensors):
+                    self._defect = f"{self._defect}; pass one batch through the model at the start"
         return self._defect
 
     def __getitem__(self, name: str) -> Tensor:
         tensor: Tensor = self._state[name]
         return tensor
 
+    def trainable(self) -> list[nn.Parameter]:
+        """The parameters that the job may train, in the model's order, even if frozen for now."""
+        fixed = {id(self[name]) for spec in self.manifest.frozen.tensors for name in spec.names}
+        return [each for each in self.model.parameters() if id(each) not in fixed]
+
     def pack(self, packing: Packing) -> Iterator[Bytes]:
-        """Each tensor's bytes, with no copy where it is contiguous and on the CPU."""
+        """Each tensor's bytes, with no copy of a parameter that is contiguous and on the CPU."""
         for spec, memory in zip(packing.tensors, self._memory_of(packing), strict=True):
-            yield memory or as_bytes(self[spec.name])
+            yield memory or as_bytes(self[spec.name].detach().to("cpu", copy=True))
 
     @torch.no_grad()
     def load(self, packing: Packing, data: memoryview) -> None:
@@ -76,13 +87,15 @@ class Weights:
                 own.data = tensor.to(own.device, copy=True)
 
     def _memory_of(self, packing: Packing) -> list[memoryview | None]:
-        """Each tensor's own bytes, where they lie just as in the packing."""
+        """Each parameter's own bytes, where they lie just as in the packing.
+
+        Buffers are copied, since a tensor that has lent its bytes can never be resized.
+        """
 
         def is_plain(spec: TensorSpec, tensor: Tensor) -> bool:
             as_described = tensor.shape == spec.shape and _dtype(tensor) == spec.dtype
-            return (
-                as_described and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj()
-            )
+            is_flat = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj()
+            return as_described and is_flat and isinstance(tensor, nn.Parameter)
 
         if packing not in self._memory:
             self._memory[packing] = [
@@ -132,7 +145,7 @@ def _dtype(tensor: Tensor) -> str:
 
 def _footprint(state: dict[str, Tensor]) -> list[object]:
     return [
-        (name, id(each), each.data_ptr(), each.shape, each.stride(), each.dtype, each.requires_grad)
+        (name, id(each), each.data_ptr(), each.shape, each.stride(), each.dtype)
         for name, each in state.items()
     ]
 

@@ -46,14 +46,23 @@ def test_state_that_a_hook_derives_is_loaded_through_the_hook():
     assert weights.model.count == 7
 
 
-def test_freezing_along_the_way_is_fine_but_unfreezing_is_named():
+def test_a_parameter_that_is_frozen_along_the_way_may_still_train():
     model = nn.Linear(1, 1)
     model.bias.requires_grad_(False)
     weights = Weights(model)
-    model.weight.requires_grad_(False)
+    model.weight = nn.Parameter(torch.ones(1, 1), requires_grad=False)
     assert weights.refresh() is None
-    model.bias.requires_grad_(True)
-    assert "tensor bias is float32 [1] (trainable) after training" in weights.refresh()
+    assert [id(each) for each in weights.trainable()] == [id(model.weight)]
+
+
+@pytest.mark.parametrize(("size", "remedy"), [(0, "; pass one batch"), (1, "")])
+def test_a_buffer_can_be_resized_after_it_has_travelled_and_is_then_named(size, remedy):
+    weights = Weights(holding(torch.zeros(size)))
+    packing = weights.manifest.moving
+    weights.load(packing, memoryview(bytearray().join(weights.pack(packing))))
+    weights.model.odd.resize_(9)
+    told = f"[9] (buffer) after training, but float32 [{size}] (buffer) in the global{remedy}"
+    assert told in weights.refresh()
 
 
 def test_a_shared_buffer_stays_tied_on_another_device():

@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import fedstride
-from tests.support.scripts import Point, climber, site, weights_job
+from tests.support.scripts import CLIMB, Point, climber, site, weights_job
 
 ROUNDS, STEPS, MU = 3, 3, 0.7
 INPUTS = torch.linspace(-1, 1, 12).reshape(4, 3)
@@ -18,6 +19,38 @@ class Subclassed(torch.optim.SGD):
         return super().step(closure)
 
 
+class Searching(torch.optim.Optimizer):
+    """Gradient descent that then asks its closure for the loss alone, as a line search does."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self, closure):
+        closure()
+        closure(backward=False)
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data -= self.param_groups[0]["lr"] * parameter.grad
+
+
+class Sharp(torch.optim.Optimizer):
+    """Leaves the step to another optimiser, and its own `step` is never called, as with SAM."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.base_optimizer = torch.optim.SGD(self.param_groups)
+
+    def second_step(self):
+        self.base_optimizer.step()
+
+
+KINDS = {
+    "lbfgs": torch.optim.LBFGS,
+    "subclassed": Subclassed,
+    "searching": Searching,
+    "sharp": Sharp,
+}
+
+
 class Loop:
     """`penalty` joins the loss, and `after` follows each step that is really taken."""
 
@@ -25,7 +58,7 @@ class Loop:
         self.model, self.way = model, way
         self.penalty, self.after = lambda: 0, lambda: None
         torch.optim.SGD(model.parameters())  # once made, this class fires hooks too
-        kind = {"lbfgs": torch.optim.LBFGS, "subclassed": Subclassed}.get(way, torch.optim.Adam)
+        kind = KINDS.get(way, torch.optim.Adam)
         options = {"lbfgs": {"max_iter": 2}, "fused, scaled": {"fused": True}}.get(way, {})
         self.optimizer = kind(model.parameters(), lr=0.05, **options)
         decay = 1.0 if way == "compiled" else 0.9  # each new rate would be compiled anew
@@ -39,13 +72,18 @@ class Loop:
         self.scaler.scale(loss).backward()
         return loss
 
-    def closure(self):
+    def closure(self, backward=True):
+        if not backward:
+            return self.model(INPUTS).square().mean()
         self.optimizer.zero_grad()
         return self.backward()
 
     def step(self, factors):
-        if self.way == "lbfgs":
+        if self.way in ("lbfgs", "searching"):
             self.optimizer.step(self.closure)
+        elif self.way == "sharp":
+            self.closure()
+            self.optimizer.second_step()
         elif self.way == "subclassed":
             self.optimizer.step(closure=self.closure)
         else:
@@ -98,6 +136,8 @@ def by_hand(loop, algorithm):
         ("lbfgs", "fedprox"),
         ("subclassed", "stride"),
         ("subclassed", "fedprox"),
+        ("searching", "fedprox"),
+        ("sharp", "stride"),
         ("compiled", "stride"),
     ],
 )
@@ -119,6 +159,34 @@ def test_the_algorithm_acts_once_on_each_step(fed, way, algorithm):
     coordinator.succeeds()
     by_hand(Loop(twin, way), algorithm)
     torch.testing.assert_close(fed.model(), dict(twin.state_dict()), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["hooks", "ew"])
+def test_opacus_gets_momentum_on_the_steps_that_it_does_not_skip(fed, mode):
+    import opacus
+
+    model = nn.Linear(1, 1, bias=False).double()
+    nn.init.zeros_(model.weight)
+    coordinator = weights_job(fed, model, 3).coordinator()
+    ones = torch.ones(1, 1, dtype=torch.float64)
+    model, optimizer, _ = opacus.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), 1.0),
+        data_loader=DataLoader(TensorDataset(ones.expand(2, 1)), 2),
+        noise_multiplier=0,
+        max_grad_norm=1.0,
+        grad_sample_mode=mode,
+    )
+    seen = []
+    for _ in fedstride.join(model, optimizer, examples=2, steps=1, **site(fed)):
+        seen.append(next(model.parameters()).item())
+        for is_skipped in (True, False):  # two halves of a batch, each gradient clipped to -1
+            optimizer.zero_grad()
+            (-5 * model(ones)).sum().backward()
+            optimizer.signal_skip_step(is_skipped)
+            optimizer.step()
+    coordinator.succeeds()
+    assert [*seen, fed.model()["weight"].item()] == pytest.approx(CLIMB)
 
 
 def test_more_steps_than_declared_get_no_more_momentum(fed, caplog):

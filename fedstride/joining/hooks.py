@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from fedstride.worker.steering import Steering, slow_down
@@ -13,10 +13,7 @@ from fedstride.worker.steering import Steering, slow_down
 
 class StepHooks:
     def __init__(self, optimizer: Optimizer) -> None:
-        # Lightning's and Accelerate's wrappers pass each step on to the one inside.
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-            optimizer = inner
-        self.optimizer = optimizer
+        self.optimizer = _innermost(optimizer)
         self.taken = 0
         """Steps since `begin`."""
         self._is_stepping = False  # a subclass that calls super().step() fires each hook twice
@@ -46,17 +43,26 @@ class StepHooks:
         if not self._steering.corrects:
             return None
         if closure := kwargs.get("closure"):
-            return args, kwargs | {"closure": partial(self._then_correct, closure)}
+            return args, kwargs | {"closure": self._correcting(closure)}
         if len(args) > 1 and callable(args[1]):  # the first is the optimiser itself
-            return (args[0], partial(self._then_correct, args[1]), *args[2:]), kwargs
+            return (args[0], self._correcting(args[1]), *args[2:]), kwargs
         _unscale(optimizer)
         self._steering.before_step()
         return None
 
-    def _then_correct(self, closure: Callable[[], object]) -> object:
-        loss = closure()
-        self._steering.before_step()
-        return loss
+    def _correcting(self, closure: Callable[..., object]) -> Callable[..., object]:
+        """Corrects each new set of gradients once. A line search may ask for the loss alone."""
+        corrected: list[tuple[Tensor, int]] = []
+
+        def evaluate(*args: object, **kwargs: object) -> object:
+            loss = closure(*args, **kwargs)
+            now = _gradients(self.optimizer)
+            if [(id(g), g._version) for g in now] != [(id(g), seen) for g, seen in corrected]:
+                self._steering.before_step()
+                corrected[:] = [(each, each._version) for each in now]
+            return loss
+
+        return evaluate
 
     def _after(self, *_: object) -> None:
         if not self._is_stepping:
@@ -70,6 +76,19 @@ class StepHooks:
             self._steering.after_step()
 
 
+def _innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimiser that takes the steps, inside Lightning's, Accelerate's, Opacus's or SAM's."""
+    for name in ("optimizer", "original_optimizer", "base_optimizer"):
+        if isinstance(inner := getattr(optimizer, name, None), Optimizer):
+            return _innermost(inner)
+    return optimizer
+
+
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    return [each.grad for each in parameters if each.grad is not None]
+
+
 def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
     """Hiding a hook from torch.compile costs twice what the hook does, so only when it looks."""
     hidden = torch.compiler.disable(hook)
@@ -81,8 +100,6 @@ def _unscale(optimizer: Optimizer) -> None:
     """A GradScaler also leaves this to a fused optimiser, too late for a correction."""
     if (scale := getattr(optimizer, "grad_scale", None)) is None:
         return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.grad is not None:
-                parameter.grad.div_(scale.to(parameter.device))
+    for gradient in _gradients(optimizer):
+        gradient.div_(scale.to(gradient.device))
     vars(optimizer)["grad_scale"] = None

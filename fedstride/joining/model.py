@@ -15,7 +15,14 @@ from fedstride.common.packing import TensorSpec
 from fedstride.common.weights import Weights
 from fedstride.common.weights_file import write_weights
 
-_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+# Each wrapper's class, and its attribute for the model inside. By name, since Opacus is an extra.
+_WRAPPERS = {
+    ("OptimizedModule", "_orig_mod"),
+    ("DataParallel", "module"),
+    ("DistributedDataParallel", "module"),
+    ("DifferentiallyPrivateDistributedDataParallel", "module"),
+    ("AbstractGradSampleModule", "_module"),
+}
 _AVERAGING = ("stride", "fedavg", "fedprox")  # their coordinator treats every tensor as a buffer
 _ADVICE = "A job's weights file should be written by fedstride.save_weights(model, path)"
 
@@ -49,12 +56,16 @@ def adopt(weights: Weights, manifest: Manifest, recipe: Recipe) -> None:
             )
     moving = manifest.moving.tensors
     if wasted := sum(spec.size for spec in moving if ours[spec.name].role == "frozen"):
-        log.warning("%d bytes of frozen parameters travel in every round. %s.", wasted, _ADVICE)
+        log.warning(
+            "%d bytes of frozen parameters travel in every round. If they are never unfrozen, "
+            "freeze them before fedstride.save_weights(model, path) writes the job's weights.",
+            wasted,
+        )
     weights.manifest = manifest
 
 
 def _can_travel_as(own: TensorSpec, other: TensorSpec, averages: bool) -> bool:
-    """A frozen tensor comes back unchanged, and a worker accelerates only what it trains."""
+    """A frozen tensor comes back unchanged until it is unfrozen, and no buffer is accelerated."""
     is_alike = (own.dtype, own.shape) == (other.dtype, other.shape)
     is_safe = own.role in (other.role, "frozen") or (
         (own.role, other.role) == ("buffer", "trainable") and averages
@@ -63,7 +74,7 @@ def _can_travel_as(own: TensorSpec, other: TensorSpec, averages: bool) -> bool:
 
 
 class _Unwrapped(nn.Module):
-    """The model under its own names, however DistributedDataParallel and torch.compile wrap it."""
+    """The model under its own names, however DDP, torch.compile and Opacus wrap it."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -84,7 +95,7 @@ class _Unwrapped(nn.Module):
 def _plain_name(model: nn.Module, name: str) -> str:
     parts, owner = [], model
     for part in name.split("."):
-        if part != "_orig_mod" and not (part == "module" and isinstance(owner, _PARALLEL)):
+        if not any((kind.__name__, part) in _WRAPPERS for kind in type(owner).__mro__):
             parts.append(part)
         owner = getattr(owner, part, owner)
     return ".".join(parts)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from fedstride.joining.api import join
     from fedstride.joining.model import save_weights
 
+    __version__: str
+
 __all__ = [
     "Algorithm",
     "FedstrideError",
@@ -48,4 +50,8 @@ def __getattr__(name: str) -> object:
     """Import torch only for those who use it, so that light commands answer at once."""
     if name in _HOMES:
         return pkgutil.resolve_name(_HOMES[name])
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("fedstride")
     raise AttributeError(f"module 'fedstride' has no attribute {name!r}")

@@ -29,6 +29,8 @@ class LocalRound:
     read: Callable[[str], list[Tensor] | None]
     pace: float = 1.0
     """Set it in `begin` to multiply the optimiser's learning rates for this round."""
+    frozen: frozenset[int] = frozenset()
+    """The positions of the parameters that are frozen at this step. Leave those as they are."""
 
     @cached_property
     def start(self) -> list[Tensor]:

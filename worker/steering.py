@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from fedstride.common.algorithm import Algorithm, LocalRound, widened
 from fedstride.common.blobs import Bytes, map_file
+from fedstride.common.errors import FedstrideError
 from fedstride.common.weights import Weights, as_bytes, unpack
 from fedstride.proto import federation_pb2 as pb
+
+_requires_grad = attrgetter("requires_grad")
 
 
 class Inputs(NamedTuple):
@@ -40,11 +44,15 @@ class Steering:
     def __init__(self, weights: Weights, new_algorithm: Callable[[], Algorithm], lr: float) -> None:
         self._weights, self._new_algorithm, self._lr = weights, new_algorithm, lr
         # By address, so that a parameter that is a transposed view of another moves once.
-        self._names = {
-            (weights[spec.name].data_ptr(), spec.size): spec.name
-            for spec in weights.manifest.tensors
-            if weights.own.by_name[spec.name].role == "trainable" and spec.size
-        }.values()
+        tied: dict[tuple[int, int], list[str]] = {}
+        names: dict[tuple[int, int], str] = {}
+        for spec in weights.manifest.tensors:
+            own = weights.own.by_name[spec.name]
+            if spec.role == "trainable" and own.role != "buffer" and spec.size:
+                place = weights[spec.name].data_ptr(), spec.size
+                names[place] = spec.name
+                tied.setdefault(place, []).extend(own.names)
+        self._names, self._ties = list(names.values()), list(tied.values())
         self._masked: set[str] = self._not_finite()
         self._has_begun = False
 
@@ -66,22 +74,28 @@ class Steering:
             masked=[name in self._masked for name in self._names],
             read=partial(self._read, inputs),
         )
+        self._watched = list(self._weights.model.parameters())
+        self._flags: list[bool] = []
+        self._follow_freezing()
         self.corrects = type(self._algorithm).before_step is not Algorithm.before_step
         self._algorithm.begin(self._local)
         self.pace = self._local.pace
 
     def before_step(self) -> None:
         if self.corrects:
+            self._follow_freezing()
             with torch.set_grad_enabled(False):
                 self._algorithm.before_step(self._local)
 
     def after_step(self) -> None:
+        self._follow_freezing()
         with torch.set_grad_enabled(False):  # no_grad, at half its cost
             self._algorithm.after_step(self._local)
 
     @torch.no_grad()
     def finish(self) -> list[Bytes]:
         """The bytes of the worker's next memory; none if the algorithm keeps none."""
+        self._follow_freezing()
         tensors = self._algorithm.finish(self._local)
         del self._algorithm, self._local  # they hold copies of the model
         if tensors is None:
@@ -94,8 +108,26 @@ class Steering:
             pieces.append(as_bytes(tensor))
         return pieces
 
+    def _follow_freezing(self) -> None:
+        """Tells the algorithm which parameters are frozen, whenever that changes."""
+        if (flags := list(map(_requires_grad, self._watched))) == self._flags:
+            return
+        self._flags, weights = flags, self._weights
+        for spec in weights.manifest.frozen.tensors:
+            if any(weights[name].requires_grad for name in spec.names):
+                raise FedstrideError(
+                    f"The parameter {spec.name} was unfrozen, but the run began with it frozen, so "
+                    "it does not travel. Start a new run with it trainable in the task's model(), "
+                    "or in the model given to save_weights, and freeze it in the training code."
+                )
+        self._local.frozen = frozenset(
+            index
+            for index, names in enumerate(self._ties)
+            if not any(weights[name].requires_grad for name in names)
+        )
+
     def _not_finite(self) -> set[str]:
-        return {name for name in self._names if not self._weights[name].detach().isfinite().all()}
+        return {name for name in self._names if not widened(self._weights[name]).isfinite().all()}
 
     def _read(self, inputs: Inputs, which: str) -> list[Tensor] | None:
         if not (path := getattr(inputs, which)):

@@ -25,18 +25,20 @@ class Stride(Algorithm):
         self.momentum, self._preset = momentum, beta
         self.anchored = bool(momentum if beta is None else beta)
         self._beta = 0.0
-        self._parameters: list[Tensor] = []
-        self._anchors: list[Tensor] = []
-        self._delicate: list[_Delicate] = []
+        self._all_anchors: Sequence[Tensor] = []
+        self._frozen: frozenset[int] | None = None
+        self._delicate: dict[int, _Delicate] = {}
 
     def begin(self, local: LocalRound) -> None:
         if local.anchor:
             self.aim(local, local.anchor, self.coefficient(local.steps, local.gap))
 
     def after_step(self, local: LocalRound) -> None:
+        if local.frozen is not self._frozen:
+            self._leave_out_frozen(local)
         if self._parameters:
             torch._foreach_lerp_(self._parameters, self._anchors, -self._beta)
-        for parameter in self._delicate:
+        for parameter in self._delicate.values():
             parameter.step(self._beta)
 
     def coefficient(self, steps: int, gap: int) -> float:
@@ -53,10 +55,19 @@ class Stride(Algorithm):
         return self._preset
 
     def aim(self, local: LocalRound, anchors: Sequence[Tensor], beta: float) -> None:
-        self._beta = beta
-        for parameter, anchor, masked in zip(local.parameters, anchors, local.masked, strict=True):
+        self._beta, self._all_anchors, self._frozen = beta, anchors, None
+
+    def _leave_out_frozen(self, local: LocalRound) -> None:
+        """Lists the parameters that get momentum, with their anchors."""
+        self._frozen, earlier, self._delicate = local.frozen, self._delicate, {}
+        self._parameters: list[Tensor] = []
+        self._anchors: list[Tensor] = []
+        for index, anchor in enumerate(self._all_anchors):
+            parameter, masked = local.parameters[index], local.masked[index]
+            if index in local.frozen:
+                continue
             if masked or parameter.element_size() < 4:
-                self._delicate.append(_Delicate(parameter, anchor, masked))
+                self._delicate[index] = earlier.get(index) or _Delicate(parameter, anchor, masked)
             else:
                 self._parameters.append(parameter)
                 self._anchors.append(anchor)

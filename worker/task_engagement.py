@@ -1,8 +1,13 @@
 """An engagement whose model and training are a task's."""
 
+from collections.abc import Callable, Iterable
+from weakref import WeakKeyDictionary
+
 import torch
+from torch.nn import Parameter
 
 from fedstride.common.accounting import Mechanism
+from fedstride.common.blobs import Blob, Bytes
 from fedstride.common.errors import FedstrideError
 from fedstride.common.loading import build
 from fedstride.common.manifest import Manifest
@@ -12,7 +17,11 @@ from fedstride.common.weights import Weights, move
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.batch_norm import allow_lone_examples
 from fedstride.worker.engagement import Engagement, read_recipe
+from fedstride.worker.outbox import Parcel
+from fedstride.worker.steering import Inputs
 from fedstride.worker.training import Trainer
+
+_Flags = list[tuple[Parameter, bool]]  # each parameter, with its requires_grad
 
 
 class TaskEngagement(Engagement):
@@ -26,12 +35,30 @@ class TaskEngagement(Engagement):
         self.task, model = build(task_class, read_recipe(welcome))
         weights = Weights(move(model, device))
         places = "on this worker", "on the coordinator"
-        if difference := weights.manifest.difference(expected, *places):
+        if difference := _unfrozen(weights.own, expected).difference(expected, *places):
             raise FedstrideError(f"This worker's model is not the coordinator's: {difference}.")
+        weights.manifest = expected
         self._has_batch_norm = allow_lone_examples(model)
         super().__init__(welcome, weights)
+        self._first_flags = self._flags_now()
+        self._flags: WeakKeyDictionary[Trainer, _Flags] = WeakKeyDictionary()
+
+    def work(
+        self,
+        assignment: pb.Assignment,
+        inputs: Inputs,
+        save: Callable[[Iterable[Bytes]], Blob],
+        check: Callable[[], None],
+    ) -> Parcel:
+        """Sites that share this model in a simulation each keep their own parameters frozen."""
+        _set_flags(self._flags[self.trainer])
+        try:
+            return super().work(assignment, inputs, save, check)
+        finally:
+            self._flags[self.trainer] = self._flags_now()
 
     def take_site(self, site: Site) -> None:
+        _set_flags(self._first_flags)
         parts = self.task, self._weights, self.recipe, site, self._device, self._has_batch_norm
         if guarantee := self.recipe.privacy.per_example:
             from fedstride.worker.private_training import PrivateTrainer
@@ -40,7 +67,29 @@ class TaskEngagement(Engagement):
             self.trainer.protect(guarantee, self.welcome.rounds)
         else:
             self.trainer = Trainer(*parts)
+        self._flags[self.trainer] = self._flags_now()
 
     @property
     def cost(self) -> tuple[Mechanism, int] | None:
         return self.trainer.cost
+
+    def _flags_now(self) -> _Flags:
+        return [(each, each.requires_grad) for each in self._weights.model.parameters()]
+
+
+def _set_flags(flags: _Flags) -> None:
+    for parameter, flag in flags:
+        parameter.requires_grad = flag
+
+
+def _unfrozen(own: Manifest, job: Manifest) -> Manifest:
+    """`own`, with the job's role for each parameter that only this site has frozen."""
+    trainable = {spec.names for spec in job.tensors if spec.role == "trainable"}
+    return Manifest(
+        tuple(
+            spec._replace(role="trainable")
+            if spec.role == "frozen" and spec.names in trainable
+            else spec
+            for spec in own.tensors
+        )
+    )

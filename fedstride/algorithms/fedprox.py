@@ -9,6 +9,9 @@ class FedProx(Algorithm):
 
     def before_step(self, local: LocalRound) -> None:
         drifts = local.minus(local.parameters, local.start)
-        for parameter, drift in zip(local.parameters, drifts, strict=True):
-            if parameter.grad is not None:
-                parameter.grad.add_(drift, alpha=self._mu)
+        for index, drift in enumerate(drifts):
+            if (gradient := local.parameters[index].grad) is None or index in local.frozen:
+                continue
+            if gradient.is_sparse:  # it stays so, as SparseAdam needs, with every row that moved
+                drift = drift.to(gradient.dtype).to_sparse(gradient.sparse_dim())
+            gradient.add_(drift, alpha=self._mu)

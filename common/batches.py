@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, TensorDataset
 
+from fedstride.common.devices import to_device
 from fedstride.common.errors import FedstrideError
 from fedstride.common.task import Data
 
@@ -155,6 +156,8 @@ def _examples_drawn(loader: DataLoader[Any]) -> int:
 
 
 def _move(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, Tensor):
+        return to_device(batch, device)
     if hasattr(batch, "to"):
         return batch.to(device)
     if isinstance(batch, Mapping):

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
+from fedstride.common.devices import DeviceChoice
 from fedstride.common.errors import FedstrideError, Halted
 from fedstride.common.job import Job
 from fedstride.common.loading import import_algorithm
@@ -28,7 +27,7 @@ from fedstride.proto import federation_pb2 as pb
 
 
 class Run:
-    def __init__(self, job: Job, folder: Path, store: RunStore, device: torch.device) -> None:
+    def __init__(self, job: Job, folder: Path, store: RunStore, device: DeviceChoice) -> None:
         """`folder` is where the job's files are."""
         self.job, self.store = job, store
         self._is_simulated = store.state.simulated.exists()

@@ -6,12 +6,16 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
+import torch
+
 from fedstride.common import shutdown
+from fedstride.common.devices import DeviceChoice, why_unusable
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job import Workers
 from fedstride.common.logs import log, start_logging
@@ -32,6 +36,20 @@ def cores() -> int:
 def threads_each(workers: Workers) -> int:
     """The cores, shared among the workers of a round."""
     return max(1, cores() // workers.chosen)
+
+
+def usable_gpus(choice: DeviceChoice) -> int:
+    """How many of the chosen accelerators work. A child tries them, so that forking stays safe."""
+    if choice.name == "cpu" or not (
+        torch.backends.cuda.is_built() or torch.backends.mps.is_built()
+    ):
+        return 0
+    with ProcessPoolExecutor(1, CONTEXT) as child:
+        return child.submit(_count_usable, choice).result()
+
+
+def _count_usable(choice: DeviceChoice) -> int:
+    return sum(not why_unusable(torch.device(name)) for name in choice.candidates())
 
 
 def start(name: str, level: int, body: Callable[[], None]) -> BaseProcess:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
-import torch
 from torch.nn import Parameter
 
 from fedstride.common.accounting import Mechanism
 from fedstride.common.blobs import Blob, Bytes
+from fedstride.common.devices import DeviceChoice
 from fedstride.common.errors import FedstrideError
 from fedstride.common.loading import build
 from fedstride.common.manifest import Manifest
@@ -30,10 +30,11 @@ class TaskEngagement(Engagement):
     trainer: Trainer
     has_dp_sgd = True
 
-    def __init__(self, welcome: pb.Welcome, task_class: type[Task], device: torch.device) -> None:
-        self._device, expected = device, Manifest.from_proto(welcome.manifest)
+    def __init__(self, welcome: pb.Welcome, task_class: type[Task], device: DeviceChoice) -> None:
+        expected = Manifest.from_proto(welcome.manifest)
         self.task, model = build(task_class, read_recipe(welcome))
-        weights = Weights(move(model, device))
+        self._device = device.open(model)
+        weights = Weights(move(model, self._device))
         places = "on this worker", "on the coordinator"
         if difference := _unfrozen(weights.own, expected).difference(expected, *places):
             raise FedstrideError(f"This worker's model is not the coordinator's: {difference}.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedstride import processes
 from fedstride.common import files
-from fedstride.common.devices import use_device
+from fedstride.common.devices import DeviceChoice, use_device
 from fedstride.common.errors import describe
 from fedstride.common.job import Job
 from fedstride.common.logs import log
@@ -81,7 +81,10 @@ def open_simulation(job: Job, folder: Path, path: Path, means: Means) -> Iterato
 @contextmanager
 def _hire(cast: Cast, state: Path, at_once: int, means: Means) -> Iterator[Crew]:
     most = min(at_once, means.processes or at_once)
-    size = most if means.processes else min(most, max(1, processes.cores() // cast.threads))
+    size = most
+    if most > 1 and not (means.processes or means.ray):  # each player opens a context on its GPU
+        gpus = processes.usable_gpus(DeviceChoice(cast.device.lower()))
+        size = min(most, gpus or max(1, processes.cores() // cast.threads))
     if means.ray:
         from fedstride.simulator.ray_crew import RayCrew
 

@@ -5,6 +5,7 @@ import torch
 
 import fedstride
 from fedstride.common.errors import FedstrideError
+from tests.support import changing
 from tests.support.changing import pair, simulate
 from tests.support.scripts import site, weights_job
 
@@ -62,3 +63,11 @@ def test_unfreezing_what_does_not_travel_is_refused_with_the_remedy(fed):
     model["a"].requires_grad_(False)
     with pytest.raises(FedstrideError, match=r"a was unfrozen.*with it trainable.*save_weights"):
         joined(fed, model, model, 3, (2,))
+
+
+def test_a_task_that_joins_with_a_parameter_frozen_trains_it_once_it_is_unfrozen(fed):
+    weights_job(fed, pair(), 3, local={"lr": 1}, options={"toggles": [[1]]})
+    coordinator, fed.task = fed.coordinator(), f"{changing.__file__}:FrozenAtFirst"
+    fed.worker("site-0").succeeds()
+    coordinator.succeeds()
+    assert fed.model()["a"].item() == pytest.approx(5.04)  # as in the script

@@ -91,7 +91,7 @@ class Trainer:
     def _descend(self, batches: Iterable[Any], steering: Steering) -> tuple[float, float]:
         """The first batch's loss, and the mean loss."""
         self._model.train()
-        parameters = [each for each in self._model.parameters() if each.requires_grad]
+        parameters = self._weights.trainable()
         new = self._task.optimizer if overrides(self._task, "optimizer") else _PlainSGD
         optimizer = new(parameters, self._recipe.local.lr)
         slow_down(optimizer, steering.pace)

@@ -16,6 +16,7 @@ from fedstride.common.job import Job
 from fedstride.common.loading import imported_algorithm
 from fedstride.common.numbers import Array, is_floating, narrow, widen
 from fedstride.common.packing import Packing, Span
+from fedstride.common.unmoved import find_unmoved, restore
 from fedstride.coordinator.aggregate import narrow_beside_infinities
 from fedstride.coordinator.aggregation import Aggregate
 from fedstride.coordinator.divergence import Diverged
@@ -54,11 +55,16 @@ class Succession:
             served = stack.enter_context(store.drafting()) if is_apart else None
 
             def pieces() -> Iterator[Bytes]:
-                for span, piece in zip(self._packing.blocks, mean, strict=True):
-                    following = step.take(span, piece)
+                if not (served or step.combines):
+                    yield from mean
+                    return
+                for span, piece, still in find_unmoved(self._packing, store.path(head.blob), mean):
+                    following = restore(step.take(span, piece), piece, still)
                     if served:
                         model = piece if algorithm.looks_ahead else following
-                        served.add(self._average(span, model, closing.number))
+                        served.add(
+                            restore(self._average(span, model, closing.number), piece, still)
+                        )
                     yield following
 
             blob, difference, residual = self._save(pieces())
@@ -110,10 +116,11 @@ class _AlgorithmStep:
     ) -> None:
         self._algorithm, self._closing, self._start = algorithm, closing, start
         self._updates, self._earlier, self._kept = updates, earlier, kept
+        self.combines = type(algorithm).combine is not Algorithm.combine
 
     @np.errstate(all="ignore")
     def take(self, span: Span, piece: Bytes) -> Bytes:
-        if span.role != "trainable" or type(self._algorithm).combine is Algorithm.combine:
+        if span.role != "trainable" or not self.combines:
             return piece
         start, mean = span.values(self._start), widen(piece, span.dtype)
         finite = np.isfinite(start)  # the mean holds no infinity that the global does not

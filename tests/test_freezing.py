@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fedstride
+from fedstride.common.algorithm_settings import BUILT_IN
 from fedstride.common.errors import FedstrideError
 from tests.support import changing
 from tests.support.changing import pair, simulate
@@ -16,9 +17,9 @@ def trained(fed, rounds, algorithm, toggles, steps=1):
     return {name: each.item() for name, each in model.items()}
 
 
-def joined(fed, described, model, rounds, unfrozen_in):
+def joined(fed, described, model, rounds, unfrozen_in, **sections):
     """`a` at the start of each round, and at the end. Each round's one step adds 1."""
-    weights_job(fed, described, rounds).coordinator()
+    coordinator = weights_job(fed, described, rounds, **sections).coordinator()
     optimizer, seen = torch.optim.SGD(model.parameters(), 1.0), []
     for round_ in fedstride.join(model, optimizer, examples=1, steps=1, **site(fed)):
         seen.append(model["a"].item())
@@ -26,6 +27,7 @@ def joined(fed, described, model, rounds, unfrozen_in):
         optimizer.zero_grad()
         (-model["a"] - model["b"]).backward()
         optimizer.step()
+    coordinator.succeeds()
     return [*seen, model["a"].item()]
 
 
@@ -56,6 +58,19 @@ def test_a_script_trains_with_momentum_what_was_frozen_when_it_joined(fed):
     model["a"].requires_grad_(False)
     # From the anchor 0: 1 * 1.8, and then (1.8 + 1) * 1.8. Then it is frozen again.
     assert joined(fed, pair(), model, 4, (2, 3)) == pytest.approx([0, 0, 1.8, 5.04, 5.04])
+
+
+@pytest.mark.parametrize(
+    ("name", "sections"),
+    [
+        *((name, {}) for name in BUILT_IN),
+        ("fedavgm", {"algorithm": {"name": "fedavgm", "aggregate": "median"}}),
+    ],
+)
+def test_a_frozen_parameter_stays_where_it_is(fed, name, sections):
+    seen = joined(fed, pair(), pair(), 5, (1, 2), **{"algorithm": {"name": name}} | sections)
+    assert 0 < seen[1] < seen[2] == seen[3] == seen[4] == seen[5] == fed.model()["a"].item()
+    assert fed.model()["b"].item() > seen[2]
 
 
 def test_unfreezing_what_does_not_travel_is_refused_with_the_remedy(fed):

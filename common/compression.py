@@ -16,6 +16,7 @@ import numpy as np
 from fedstride.common.blobs import Blob, Bytes, read_chunks
 from fedstride.common.numbers import Array, narrow, widen
 from fedstride.common.packing import Packing, Span
+from fedstride.common.unmoved import find_unmoved
 
 BLOCK = 128
 BITS = {"int8": 8, "int4": 4}
@@ -41,17 +42,20 @@ class Codec:
         difference: list[Bytes] = []
 
         def residuals() -> Iterator[Bytes]:
-            split = self._packing.split
-            pairs = zip(split(read_chunks(old)), split(new), strict=True)
+            pieces = (piece for _, piece in self._packing.split(new))
             with residual.open("rb") if residual else nullcontext() as owed:
-                for (span, before), (_, after) in pairs:
+                for span, after, still in find_unmoved(self._packing, old, pieces):
                     if span.role != "trainable":
                         difference.append(bytes(after))
                         continue
                     debt = np.frombuffer(owed.read(4 * span.numbers), "f4") if owed else 0.0
-                    encoded, missed = self._encode(span, before, after, debt)
+                    held, width = np.zeros(span.numbers, "f4"), span.size // span.numbers
+                    for part in still:  # a frozen tensor's residual waits until it moves again
+                        held[part.start // width : part.stop // width] = 1
+                    held *= debt
+                    encoded, missed = self._encode(span, span.read(old), after, debt - held)
                     difference.append(encoded)
-                    yield narrow(missed, "float32")
+                    yield narrow(missed + held, "float32")
 
         return difference, save(residuals())
 

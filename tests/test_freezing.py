@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import fedstride
 from fedstride.common.algorithm_settings import BUILT_IN
@@ -71,6 +72,20 @@ def test_a_frozen_parameter_stays_where_it_is(fed, name, sections):
     seen = joined(fed, pair(), pair(), 5, (1, 2), **{"algorithm": {"name": name}} | sections)
     assert 0 < seen[1] < seen[2] == seen[3] == seen[4] == seen[5] == fed.model()["a"].item()
     assert fed.model()["b"].item() > seen[2]
+
+
+def test_the_residuals_of_compression_move_nothing_that_is_frozen(fed):
+    sections = {"algorithm": {"name": "fedavgm"}, "transport": {"compression": "int4"}}
+    torch.manual_seed(0)
+    model, seen = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 1)), []
+    weights_job(fed, model, 5, **sections).coordinator()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for round_ in fedstride.join(model, optimizer, examples=1, steps=1, **site(fed)):
+        seen.append(model[0].requires_grad_(round_.number < 3).weight.tolist())
+        optimizer.zero_grad()
+        model(torch.randn(4, 16)).square().mean().backward()
+        optimizer.step()
+    assert seen[1] != seen[2] == seen[4] == model[0].weight.tolist()
 
 
 def test_unfreezing_what_does_not_travel_is_refused_with_the_remedy(fed):

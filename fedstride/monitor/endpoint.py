@@ -1,6 +1,7 @@
 """Serves /metrics over plain HTTP, at the one address that the operator names."""
 
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -32,11 +33,17 @@ def serving(address: Address, text: Callable[[], str]) -> Iterator[None]:
 
 class _Server(ThreadingTCPServer):  # not HTTPServer, which waits on a reverse DNS lookup
     allow_reuse_address = daemon_threads = True
+    _has_warned = False
 
     def __init__(self, address: Address, text: Callable[[], str]) -> None:
         self.text = text
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         super().__init__(address, _Handler)
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        if not self._has_warned:
+            log.warning("a Prometheus scrape failed, and the run goes on: %r", sys.exc_info()[1])
+        self._has_warned = True
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -5,18 +5,18 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fedstride.common.errors import FedstrideError
+from fedstride.common.logs import log
 from fedstride.coordinator.history import Line
 
 
 class Tail:
-    """Each iteration gives the rounds that are new since the last."""
+    """Each iteration gives the rounds that are new since the last. Damaged lines are skipped."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset, self._last = 0, b""
         """Where the last line that was read ends, and its text."""
-        self._round = 0
+        self._round, self._has_warned = 0, False
 
     def __iter__(self) -> Iterator[Line]:
         if not self._path.exists():
@@ -30,12 +30,19 @@ class Tail:
                     return
                 line = self._parse(text)
                 self._offset, self._last = self._offset + len(text), text
-                if line.round > self._round:
+                if line and line.round > self._round:
                     self._round = line.round
                     yield line
 
-    def _parse(self, text: bytes) -> Line:
+    def _parse(self, text: bytes) -> Line | None:
         try:
             return Line.model_validate_json(text)
         except ValidationError:
-            raise FedstrideError(f"{self._path} is damaged after round {self._round}.") from None
+            if not self._has_warned:
+                log.warning(
+                    "%s is damaged after round %d; monitors skip what they cannot read",
+                    self._path,
+                    self._round,
+                )
+            self._has_warned = True
+            return None

@@ -1,15 +1,21 @@
 """The one callback through which a run reaches the terminal, TensorBoard and Prometheus."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from fedstride.common.address import Address
+from fedstride.common.errors import describe
+from fedstride.common.logs import log
 from fedstride.coordinator.history import Line
 from fedstride.coordinator.layout import CoordinatorState
 from fedstride.coordinator.status import Status
 from fedstride.display import live_progress
 from fedstride.monitor.tail import Tail
+
+News = TypeVar("News")
 
 
 @dataclass(frozen=True)
@@ -30,12 +36,14 @@ def watching(state: CoordinatorState, monitors: Monitors) -> Iterator[Callable[[
     """
     tail = Tail(state.metrics)
     with ExitStack() as stack:
-        of_status = [stack.enter_context(live_progress())]
+        of_status = [_until_it_fails("the live display", stack.enter_context(live_progress()))]
+        if os.isatty(2):
+            stack.callback(_abandon_closed_terminal)
         of_rounds: list[Callable[[Line], None]] = []
         if monitors.tensorboard:
             from fedstride.monitor.events import Events
 
-            of_rounds.append(Events(state).add)
+            of_rounds.append(_until_it_fails("TensorBoard", Events(state).add))
         if monitors.prometheus:
             from fedstride.monitor.endpoint import serving
             from fedstride.monitor.exposition import Exposition
@@ -43,13 +51,40 @@ def watching(state: CoordinatorState, monitors: Monitors) -> Iterator[Callable[[
             exposition = Exposition()
             stack.enter_context(serving(monitors.prometheus, exposition.text))
             of_status.append(exposition.show)
-            of_rounds.append(exposition.add)
+            of_rounds.append(_until_it_fails("Prometheus", exposition.add))
 
-        def watch(status: Status) -> None:
+        def catch_up(_: Status) -> None:
             for line in tail if of_rounds else ():
                 for add in of_rounds:
                     add(line)
+
+        of_status.insert(0, _until_it_fails("the monitors' figures", catch_up))
+
+        def watch(status: Status) -> None:
             for show in of_status:
                 show(status)
 
         yield watch
+
+
+def _until_it_fails(name: str, monitor: Callable[[News], None]) -> Callable[[News], None]:
+    """A monitor that fails is named once, and is not called again."""
+    has_failed = False
+
+    def guarded(news: News) -> None:
+        nonlocal has_failed
+        try:
+            if not has_failed:
+                monitor(news)
+        except Exception as error:
+            has_failed = True
+            log.warning("the run goes on without %s: %s", name, describe(error))
+
+    return guarded
+
+
+def _abandon_closed_terminal() -> None:
+    """Or else ending the display, and Python's own last flush, would fail a finished run."""
+    if not os.isatty(2):
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)

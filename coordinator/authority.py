@@ -1,6 +1,7 @@
 """The federation's certificate authority."""
 
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import cast
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from pydantic import BaseModel, Field
@@ -63,9 +65,10 @@ class Authority(BaseModel):
             ) from None
         if not isinstance(key, SigningKey):
             raise FedstrideError(f"{key_file} must hold an RSA or ECDSA key, for gRPC's sake.")
-        if problem := _problem(chain, key):
+        authority = cls._of(chain, key)
+        if problem := _problem(chain, key) or _handshake_problem(authority):
             raise FedstrideError(f"{chain_file} cannot be the authority: {problem}.")
-        return cls._of(chain, key)
+        return authority
 
     @classmethod
     def _of(cls, chain: list[x509.Certificate], key: SigningKey) -> "Authority":
@@ -78,6 +81,11 @@ class Authority(BaseModel):
     @property
     def root(self) -> str:
         return self.chain[-1]
+
+    @property
+    def expiry(self) -> datetime:
+        chain = x509.load_pem_x509_certificates("".join(self.chain).encode())
+        return min(certificate.not_valid_after_utc for certificate in chain)
 
     @cached_property
     def signer(self) -> x509.Certificate:
@@ -133,11 +141,17 @@ class Authority(BaseModel):
 def _problem(chain: list[x509.Certificate], key: SigningKey) -> str | None:
     if chain[0].public_key() != key.public_key():
         return "its first certificate does not belong to the key"
-    for certificate, issuer in zip(chain, [*chain[1:], chain[-1]], strict=True):
+    for below, (certificate, issuer) in enumerate(zip(chain, [*chain[1:], chain[-1]], strict=True)):
         subject = certificate.subject.rfc4514_string()
         values = [extension.value for extension in certificate.extensions]
-        if not any(isinstance(value, x509.BasicConstraints) and value.ca for value in values):
+        basic = next((each for each in values if isinstance(each, x509.BasicConstraints)), None)
+        if not (basic and basic.ca):
             return f"{subject} is not a CA certificate"
+        if basic.path_length is not None and basic.path_length < below:
+            return f"the path length of {subject} allows {basic.path_length} authorities under it"
+        public = certificate.public_key()
+        if isinstance(public, rsa.RSAPublicKey) and public.key_size < 2048:
+            return f"{subject} has an RSA key of under 2048 bits"
         now = datetime.now(timezone.utc)
         if not certificate.not_valid_before_utc <= now <= certificate.not_valid_after_utc:
             return f"{subject} has expired or is not valid yet, by this host's clock"
@@ -145,6 +159,37 @@ def _problem(chain: list[x509.Certificate], key: SigningKey) -> str | None:
             certificate.verify_directly_issued_by(issuer)
         except (ValueError, TypeError, InvalidSignature):
             return f"the issuer of {subject} must follow it in the file, up to the root"
+    return None
+
+
+def _handshake_problem(authority: Authority) -> str | None:
+    """Tries certificates that it has issued on loopback, since gRPC is what will judge them."""
+    import grpc  # which `invite` does without
+
+    root, own = authority.root.encode(), new_key()
+    key, chain = authority.server_identity()
+    server = grpc.server(ThreadPoolExecutor(1))
+    tls = grpc.ssl_server_credentials([(key.encode(), chain.encode())], root, True)
+    port = server.add_secure_port("127.0.0.1:0", tls)
+    worker = grpc.ssl_channel_credentials(
+        root,
+        key_to_pem(own).encode(),
+        authority.certify_worker("worker 0", own.public_key()).encode(),
+    )
+    options = [("grpc.default_authority", authority.server_name), ("grpc.enable_http_proxy", 0)]
+    server.start()
+    try:
+        with grpc.secure_channel(f"127.0.0.1:{port}", worker, options) as channel:
+            channel.unary_unary("/none/None")(b"", timeout=30)
+    except grpc.RpcError as error:
+        if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+            return (
+                "no worker could connect. Its constraints must let it sign certificates for TLS "
+                "servers under fedstride.invalid, and for TLS clients, whose subject is a common "
+                f"name alone. A trial handshake gave: {error.details()}"
+            )
+    finally:
+        server.stop(None).wait()
     return None
 
 

@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import suppress
+from datetime import datetime, timezone
 
 from pydantic import BaseModel
 
@@ -34,6 +35,11 @@ def open_authority(state: CoordinatorState, own: Authority | None = None) -> Aut
         if held and own:
             own.server_name = held.server_name
         authority = own or held or Authority.new()
+        if authority.expiry < datetime.now(timezone.utc):
+            raise FedstrideError(
+                f"The authority in {state.path} expired on {authority.expiry:%Y-%m-%d}, so no "
+                "worker could connect. Start the coordinator with a new --authority-cert."
+            )
         if authority is not held:
             files.write_record(state.authority, authority)
             remember(state.authority)

@@ -180,7 +180,8 @@ def _handshake_problem(authority: Authority) -> str | None:
     server.start()
     try:
         with grpc.secure_channel(f"127.0.0.1:{port}", worker, options) as channel:
-            channel.unary_unary("/none/None")(b"", timeout=30)
+            call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/none/None")
+            call(b"", timeout=30)
     except grpc.RpcError as error:
         if error.code() != grpc.StatusCode.UNIMPLEMENTED:
             return (

@@ -13,6 +13,8 @@ from cryptography import x509
 
 from fedstride.common import limits
 from fedstride.common.credentials import fingerprint
+from fedstride.common.errors import FedstrideError, describe
+from fedstride.common.logs import log
 from fedstride.coordinator.sites import Refused, Sites
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -102,7 +104,10 @@ class Gate:
         [pem] = context.auth_context()["x509_pem_cert"]
         certificate, subject, key = _parse(pem)
         self.charge(key)
-        self._sites.refresh()
+        try:
+            self._sites.refresh()
+        except (FedstrideError, OSError) as error:
+            raise self._stopping(error) from None
         number = subject.rpartition(" ")[2]
         if not number.isdecimal() or int(number) >= len(self._sites.entries):
             raise Refused("this certificate is not one of this federation's")
@@ -131,12 +136,21 @@ class Gate:
             if call.ending:
                 raise call.ending from None
             raise
-        except OSError as error:  # the state folder's disk: no call can succeed any more
-            self._on_failure(error)
-            raise Abort(grpc.StatusCode.UNAVAILABLE, "the coordinator is stopping") from None
+        except OSError as error:
+            raise self._stopping(error) from None
+        except (Abort, Refused, grpc.aio.BaseError):
+            raise
+        except Exception as error:  # its text may name this host's paths, so it stays here
+            log.warning("%s of %s failed: %s", method, caller.name, describe(error))
+            raise Abort(grpc.StatusCode.UNKNOWN, f"Unexpected {type(error).__name__}") from None
         finally:
             if self._calls.get(slot) is call:
                 del self._calls[slot]
+
+    def _stopping(self, error: Exception) -> Abort:
+        """The state folder has failed, so no call can succeed until the coordinator restarts."""
+        self._on_failure(error)
+        return Abort(grpc.StatusCode.UNAVAILABLE, "the coordinator is stopping")
 
 
 @lru_cache(maxsize=limits.SITES)

@@ -1,4 +1,4 @@
-"""Connections to the coordinator, and how long to wait between tries."""
+"""Connections to the coordinator, and whether and when to try a call again."""
 
 import secrets
 
@@ -6,9 +6,22 @@ import grpc
 
 from fedstride.common.address import Address
 from fedstride.common.credentials import Credential
+from fedstride.common.errors import FedstrideError
 from fedstride.common.keepalive import keepalive_options
 
 DEFAULT_LEASE = 30.0
+TRIES = 3  # in a row, of what fails for a reason other than the link
+
+_VERSIONS = "Check that both hosts run the same version of fedstride."
+# A broken link or the limit on calls gives some of these codes too, so the text must tell.
+_PERMANENT = [
+    (grpc.StatusCode.UNIMPLEMENTED, "", _VERSIONS),
+    (grpc.StatusCode.INVALID_ARGUMENT, "", _VERSIONS),
+    (grpc.StatusCode.INTERNAL, "serializing", _VERSIONS),
+    (grpc.StatusCode.RESOURCE_EXHAUSTED, "larger than max", "A message may hold 4 MiB."),
+    (grpc.StatusCode.UNKNOWN, "Unexpected ", "See the coordinator's log."),
+    (grpc.StatusCode.UNKNOWN, "Exception iterating requests", "See this worker's log."),
+]
 
 
 def open_channel(credential: Credential, lease: float = DEFAULT_LEASE) -> grpc.Channel:
@@ -35,3 +48,25 @@ def channel_arguments(
 def pause_after(failures: int) -> float:
     """Seconds, at most 2. The jitter leaves alone the generators that training is seeded by."""
     return min(0.05 * 2.0 ** min(failures, 6), 2.0) * secrets.SystemRandom().uniform(0.5, 1)
+
+
+class PermanentErrors:
+    """Counts the failures of one call that no retry can cure. A broken link is never one."""
+
+    def __init__(self, call: str) -> None:
+        self._call, self._in_a_row = call, 0
+
+    def count(self, error: Exception) -> bool:
+        """Whether `error` is one of them. Raises at the last of `TRIES` in a row."""
+        if isinstance(error, grpc.RpcError):
+            for code, text, advice in _PERMANENT:
+                if error.code() == code and text in (error.details() or ""):
+                    self._in_a_row += 1
+                    if self._in_a_row < TRIES:
+                        return True
+                    raise FedstrideError(
+                        f"{self._call} failed {TRIES} times with {code.name}: "
+                        f"{error.details()!r:.300}. {advice}"
+                    ) from None
+        self._in_a_row = 0
+        return False

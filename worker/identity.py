@@ -18,7 +18,7 @@ from fedstride.common.logs import log
 from fedstride.common.state import remember
 from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
-from fedstride.worker.channel import open_channel, pause_after
+from fedstride.worker.channel import PermanentErrors, open_channel, pause_after
 from fedstride.worker.diagnosis import Diagnosis
 from fedstride.worker.layout import WorkerState
 
@@ -98,7 +98,7 @@ class Identity:
 
 
 def _ask(invitation: Credential, request: pb.EnrolRequest) -> str:
-    diagnosis, failures = Diagnosis(), 0
+    diagnosis, permanent, failures = Diagnosis(), PermanentErrors("Enrolment"), 0
     while True:
         try:
             with open_channel(invitation) as channel:
@@ -106,6 +106,7 @@ def _ask(invitation: Credential, request: pb.EnrolRequest) -> str:
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.PERMISSION_DENIED:
                 raise FedstrideError(f"Refused: {error.details()}. Ask for a new one.") from None
-        if (cause := diagnosis.after_failure(invitation)).is_credential:
+            cause = None if permanent.count(error) else diagnosis.after_failure(invitation)
+        if cause and cause.is_credential:
             raise FedstrideError(f"Cannot enrol at {invitation.address}: {cause.text}.")
         time.sleep(pause_after(failures := failures + 1))

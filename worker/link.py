@@ -13,7 +13,7 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
-from fedstride.worker.channel import DEFAULT_LEASE, open_channel, pause_after
+from fedstride.worker.channel import DEFAULT_LEASE, PermanentErrors, open_channel, pause_after
 from fedstride.worker.diagnosis import Diagnosis
 from fedstride.worker.identity import Identity
 from fedstride.worker.orders import Orders
@@ -30,6 +30,7 @@ class Link:
         self._prepared: pb.Welcome | None = None
         self._outgoing: queue.SimpleQueue[pb.Heartbeat | None] = queue.SimpleQueue()
         self._takeovers: deque[float] = deque(maxlen=3)
+        self._permanent = PermanentErrors("The stream to the coordinator")
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="link", daemon=True)
         self._thread.start()
@@ -96,6 +97,8 @@ class Link:
 
     def _consider(self, error: grpc.RpcError, diagnosis: Diagnosis | None) -> None:
         """Raises if trying again is pointless."""
+        if self._permanent.count(error):
+            return
         if error.code() == grpc.StatusCode.PERMISSION_DENIED:
             if not self._identity.enrol_again():
                 raise FedstrideError(f"Refused: {error.details()}. Ask for a new invitation.")

@@ -18,6 +18,7 @@ class GlobalStore:
     def __init__(self, folder: Path) -> None:
         self._folder = files.make_folder(folder)
         self._spares = Spares()
+        self._mismatched: Blob | None = None
         self.durable: Future[None] = files.in_background(lambda: None)
         """Done when all that was obtained is on the disk; training need not wait for that."""
 
@@ -61,13 +62,16 @@ class GlobalStore:
             flusher.wait()
         if arrival.tally.blob() == blob:
             part.replace(part.with_suffix(""))
+            self._mismatched = None
             return True
         part.unlink()
-        if not arrival.resumed_at:
+        # The first time, the damage may lie in what an earlier process had left on this disk.
+        if not arrival.resumed_at or self._mismatched == blob:
             raise FedstrideError(
                 "The global that the coordinator sent does not match its digest. Restart the "
                 "coordinator, which will check its own copy."
             )
+        self._mismatched = blob
         return False
 
 

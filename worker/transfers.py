@@ -11,10 +11,11 @@ import grpc
 
 from fedstride.common import limits
 from fedstride.common.blobs import Blob, Bytes, Tally, regroup
+from fedstride.common.errors import FedstrideError
 from fedstride.common.framing import SERVICE, frame, reader
 from fedstride.common.logs import log
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.channel import open_channel, pause_after
+from fedstride.worker.channel import TRIES, PermanentErrors, open_channel, pause_after
 from fedstride.worker.identity import Identity
 from fedstride.worker.orders import Order
 from fedstride.worker.outbox import Parcel
@@ -54,12 +55,18 @@ class Transfers:
         def attempt(stub: _Stub) -> Path:
             return self._store.obtain(blob, partial(_chunks_from, stub, blob, order))
 
-        return self._persist(attempt, order)
+        return self._persist("A download", attempt, order)
 
     def upload(self, parcel: Parcel, order: Order) -> pb.Verdict:
-        verdict = pb.Verdict(outcome=pb.Verdict.RESEND)
-        while verdict.outcome == pb.Verdict.RESEND:
-            verdict = self._persist(partial(self._offer, parcel, order), order)
+        for _ in range(TRIES):
+            verdict = self._persist("An upload", partial(self._offer, parcel, order), order)
+            if verdict.outcome != pb.Verdict.RESEND:
+                break
+        else:
+            raise FedstrideError(
+                f"The update arrived damaged {TRIES} times. Check this host's memory and disk, "
+                "and the coordinator's."
+            )
         # The coordinator's gRPC keeps up to a megabyte for each connection that has uploaded.
         if order.welcome.site.count > limits.TRANSFERS:
             self.close()
@@ -88,9 +95,9 @@ class Transfers:
             self._store.durable.result()
         raise _Cut
 
-    def _persist(self, attempt: Callable[[_Stub], Result], order: Order) -> Result:
-        """Tries until the order is withdrawn: the link's thread knows when to give up."""
-        failures = 0
+    def _persist(self, call: str, attempt: Callable[[_Stub], Result], order: Order) -> Result:
+        """Outlasts a broken link, until the link's thread or the coordinator ends the order."""
+        permanent, failures = PermanentErrors(call), 0
         while True:
             if not self._stub:
                 # On a slow link a ping waits behind the chunks, so each failure buys patience.
@@ -99,8 +106,9 @@ class Transfers:
                 self._stub = _Stub(self._channel)
             try:
                 return attempt(self._stub)
-            except (grpc.RpcError, _Cut):
+            except (grpc.RpcError, _Cut) as error:
                 order.check()
+                permanent.count(error)
                 self.close()
             order.pause(pause_after(failures := failures + 1))
             if failures == 3:

@@ -86,5 +86,4 @@ def _until_it_fails(name: str, monitor: Callable[[News], None]) -> Callable[[New
 def _abandon_closed_terminal() -> None:
     """Or else ending the display, and Python's own last flush, would fail a finished run."""
     if not os.isatty(2):
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

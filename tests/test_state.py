@@ -17,6 +17,7 @@ from fedstride.worker.layout import WorkerState
 from fedstride.worker.openings import Openings
 from tests.support.faults import die
 from tests.support.federation import Federation
+from tests.support.scripts import Point, climb, weights_job
 
 
 class Spent(BaseModel, extra="forbid"):
@@ -183,3 +184,14 @@ def test_an_invitation_for_no_number_of_hours_leaves_the_site_list_whole(fed):
     fed.invite("a")
     fed.admin("invite", "b", "--hours", "nan", "--advertise", fed.advertised).fails("not nan")
     assert fed.states() == {"a": "invited"}
+
+
+def test_a_scripts_note_of_its_final_model_is_named_if_damaged(fed, monkeypatch):
+    coordinator = weights_job(fed, Point(), 1).coordinator()
+    climb(fed)
+    coordinator.succeeds()
+    monkeypatch.setattr("fedstride.worker.loop.DEFAULT_LEASE", 0.01)
+    for damage in (alter, tear):
+        damage(fed.folder / "site-0/final.json")
+        with pytest.raises(FedstrideError, match=r"final\.json is damaged"):
+            climb(fed)

@@ -33,7 +33,7 @@ BUILT_IN = {
     "scaffold": BuiltIn("fedstride.algorithms.scaffold:Scaffold", {"lr": 1.0}),
     "fedacg": BuiltIn("fedstride.algorithms.fedacg:FedACG", {"momentum": 0.85, "mu": 0.01}),
 }
-_KEYS = {key for built_in in BUILT_IN.values() for key in built_in.defaults}
+KEYS = {key for built_in in BUILT_IN.values() for key in built_in.defaults}
 _NAMES = ", ".join(f'"{name}"' for name in BUILT_IN) + ', or your own as "file.py:Class"'
 
 
@@ -108,4 +108,4 @@ class AlgorithmSettings(Section):
         return {key: given.get(key, usual) for key, usual in BUILT_IN[self.name].defaults.items()}
 
     def _given(self) -> dict[str, Any]:
-        return self.model_dump(include=_KEYS, exclude_none=True)
+        return self.model_dump(include=KEYS, exclude_none=True)

@@ -1,8 +1,9 @@
-"""Settings that are each sound, and cannot work together."""
+"""Settings that are each sound, and cannot work together, or do nothing beside the others."""
 
 from typing import TYPE_CHECKING
 
 from fedstride.common import limits
+from fedstride.common.algorithm_settings import KEYS
 
 if TYPE_CHECKING:
     from fedstride.common.job import Job
@@ -59,3 +60,31 @@ def refuse_conflicts(job: "Job") -> None:
             f"{CAP} must be at least 1/{chosen} with {chosen} workers a round, or their shares "
             "could not add up to 1"
         )
+
+
+def refuse_idle_keys(job: "Job") -> None:
+    """For a job as a user wrote it. One that was stored or sent holds every key, with defaults."""
+    algorithm, privacy = job.algorithm, job.privacy
+    scripts = "in a job that names weights, since each site's script runs its own loop"
+    idle = [
+        ("privacy.range", not privacy.secure_aggregation, f"without {MASKS}"),
+        ("privacy.range", privacy.per_site, f"with {PER_SITE}, whose clip bounds each move"),
+        (
+            "algorithm.momentum",
+            algorithm.name == "stride" and algorithm.beta is not None,
+            "beside algorithm.beta, which takes its place",
+        ),
+        (CAP, algorithm.aggregate != "mean", f"with a {algorithm.aggregate}, which has no shares"),
+        (CAP, privacy.is_differential, "under differential privacy, where all sites weigh alike"),
+        ("stop.min_change", not job.stop.patience, "without stop.patience"),
+        *((f"local.{key}", job.weights, scripts) for key in ("epochs", "steps", "batch_size")),
+        ("workers.data", job.weights, scripts),
+        *(
+            (f"algorithm.{key}", True, "beside the option of that name")
+            for key in KEYS & algorithm.options.keys()
+        ),
+    ]
+    for key, applies, reason in idle:
+        section, _, name = key.partition(".")
+        if applies and name in getattr(job, section).model_fields_set:
+            raise ValueError(f"{key} does nothing {reason}; remove it, or set {key}=default")

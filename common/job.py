@@ -14,7 +14,9 @@ from fedstride.common.sections import OPTIONS, WHOLE, Count, Options, Section, a
 
 
 class Workers(Section):
-    count: Count = Field(le=limits.SITES, description=f"a whole number from 1 to {limits.SITES}")
+    count: int = Field(
+        ge=1, le=limits.SITES, description=f"a whole number from 1 to {limits.SITES}"
+    )
     per_round: Count | None = Field(None, description="a whole number from 1 to workers.count")
     quorum: Count | None = Field(None, description="a whole number from 1 to workers.per_round")
     deadline: float | None = Field(None, gt=0, description="seconds, above 0")
@@ -69,7 +71,7 @@ class Transport(Section):
 class Recipe(Section):
     """The part of a job that is sent to workers. It names no code and no site's files."""
 
-    seed: int = Field(0, ge=0, lt=2**63, description="a whole number, 0 or more")
+    seed: int = Field(0, ge=0, le=2**63 - 1, description="a whole number, 0 or more")
     options: Options = Field({}, description=OPTIONS)
     local: Local = Field(Local(), description="a table")
     algorithm: AlgorithmSettings = Field(AlgorithmSettings(), description="a table")

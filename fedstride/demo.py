@@ -2,11 +2,13 @@
 
 import tempfile
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 
+from fedstride.common.errors import FedstrideError
 from fedstride.common.job_file import read_job
 from fedstride.common.logs import plain
 from fedstride.coordinator.history import Line
@@ -19,6 +21,8 @@ TARGET = 0.9
 
 
 def compare(folder: Path | None, settings: Sequence[str], device: str) -> None:
+    if read_job(JOB, settings).algorithm.name != "stride":
+        raise FedstrideError("The demo compares stride with FedAvg, so it takes no algorithm.name.")
     jobs = {name: read_job(JOB, [*settings, f"algorithm.name={name}"]) for name in ALGORITHMS}
     if folder is None:
         Path("runs").mkdir(exist_ok=True)
@@ -48,8 +52,10 @@ def _table(curves: dict[str, list[float]]) -> Table:
     table = Table(box=None, pad_edge=False)
     for title in ("round", *ALGORITHMS.values()):
         table.add_column(title, justify="right")
-    rows = list(zip(*curves.values(), strict=True))
+    rows = list(zip_longest(*curves.values()))  # either may have stopped early
     for number, accuracies in enumerate(rows, 1):
         if number in (1, 2, 3, len(rows)) or number % 5 == 0:
-            table.add_row(str(number), *(f"{accuracy:.1%}" for accuracy in accuracies))
+            table.add_row(
+                str(number), *("" if each is None else f"{each:.1%}" for each in accuracies)
+            )
     return table

@@ -17,8 +17,6 @@ from hypothesis import strategies as st
 from jupyter_client.manager import start_new_kernel
 
 import fedstride
-from fedstride.api.keys import Keys
-from fedstride.common.job_file import read_job
 from tests.support.processes import wait_for
 from tests.support.tasks import Bowl
 
@@ -233,17 +231,36 @@ def test_a_mistake_is_named_before_anything_is_written(job, keys, cause):
     assert not Path("state").exists()
 
 
-def test_keys_mean_what_they_do_in_python(tmp_path):
-    (path := tmp_path / "job.toml").write_text(JOB.format("task.py:Pull"))
+@pytest.fixture
+def handed(monkeypatch):
+    """What a call hands to the process that trains."""
+    calls = []
+    monkeypatch.setattr("fedstride.api.calls.execute", lambda call, *_, **__: calls.append(call))
+    monkeypatch.setattr("fedstride.api.calls.read_result", lambda *_: calls.pop())
+    Path("job.toml").write_text(JOB.format("task.py:Pull"))
+    return lambda **keys: fedstride.simulate("job.toml", "state", **keys)
+
+
+def test_keys_mean_what_they_do_in_python(tmp_path, handed):
     scalars = st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(-1e300, 1e300)
 
     @given(st.lists(scalars | st.text() | st.dictionaries(st.text(), scalars), max_size=3))
     def survives(value):
-        job = read_job(path, Keys({"options": {"value": value}}).settings)
-        assert repr(job.options["value"]) == repr(value)
+        assert repr(handed(options={"a.b": value}).job.options["a.b"]) == repr(value)
 
     survives()
-    keys = {"local": {"steps": np.int64(3)}, "workers": {"data": ("a", Path("b"))}}
-    job = read_job(path, Keys(keys).settings)
+    job = handed(local={"steps": np.int64(3)}, workers={"data": ("a", Path("b"))}).job
     assert (job.local.steps, job.local.lr) == (3, 0.5)
     assert job.workers.data == [str(tmp_path / "a"), str(tmp_path / "b")]
+
+
+def test_no_setting_of_the_file_or_the_environment_is_lost(handed, monkeypatch):
+    with Path("job.toml").open("a") as file:
+        file.write("\nprivacy.per_site = {epsilon = 1, delta = 1e-9, clip = 0.01}")
+    monkeypatch.setenv("FEDSTRIDE_SET", "privacy.secure_aggregation=true rounds=4")
+    monkeypatch.setenv("FEDSTRIDE_THREADS", "3")
+    monkeypatch.setenv("FEDSTRIDE_TENSORBOARD", "1")
+    call = handed(privacy={"per_site": {"epsilon": 3}}, rounds=5, tensorboard=False)
+    assert call.job.privacy.per_site.model_dump() == {"epsilon": 3, "delta": 1e-9, "clip": 0.01}
+    assert (call.job.privacy.secure_aggregation, call.job.rounds) == (True, 5)
+    assert (call.options["threads"], call.options["tensorboard"]) == (3, False)

@@ -105,3 +105,26 @@ def test_a_folder_with_other_peoples_files_is_not_taken_over(fed):
     (fed.state / "checkpoints" / "precious.pt").touch()
     fed.job("Bowl", 1, 1).run().fails("checkpoints is not fedstride's")
     assert (fed.state / "checkpoints" / "precious.pt").exists()
+
+
+def test_set_adds_to_the_environment(fed):
+    environment = {"FEDSTRIDE_SET": "rounds=2 options.sizes=[3, 5]"}
+    fed.job("Bowl", 1, 2).run("--set", "rounds=3", environment=environment).succeeds()
+    assert (len(fed.lines()), [each.examples for each in fed.status().workers]) == (3, [3, 5])
+
+
+def test_the_demo_loses_no_setting(fed):
+    environment = {"FEDSTRIDE_SET": "algorithm.name=fedprox"}
+    fed.command("demo", "--set", "rounds=1", environment=environment).fails("no algorithm.name")
+
+
+@pytest.mark.parametrize(
+    ("demand", "message"),
+    [
+        ("--require-delta=1e-6", "nothing without --require-epsilon"),
+        ("--require-epsilon=nan", "not nan"),
+    ],
+)
+def test_a_demand_that_would_do_nothing_is_refused(fed, demand, message):
+    worker = fed.job("Bowl", 1, 1).worker("a", demand)
+    assert worker.wait() == 2 and message in worker.stderr

@@ -2,19 +2,19 @@
 
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import click
 
 from fedstride.api import carried
-from fedstride.api.keys import Keys
+from fedstride.api.child import Call
 from fedstride.api.result import Result, read_result
 from fedstride.api.supervision import execute
 from fedstride.cli import train
 from fedstride.common.errors import FedstrideError
-from fedstride.common.job import Job
-from fedstride.common.job_file import read_job
+from fedstride.common.job_file import build_job, nested
 from fedstride.common.task import Task
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -45,50 +45,73 @@ def _call(
             f"The task's file calls fedstride.{command.name} whenever it is imported. Put that "
             'call under `if __name__ == "__main__":`.'
         )
-    options = _take_options(command, given)
+    path, options = _job_file(source), _take_options(command, state, given)
+    classes: dict[str, type] = {}
+    keys = given if path else given | {"task": source}
+    if not isinstance(keys.get("algorithm", {}), Mapping):
+        keys["algorithm"] = {"name": keys["algorithm"]}
+    job = build_job(path, [nested(key, _plain(key, keys[key], classes)) for key in keys])
+    if classes and options.get("ray"):
+        raise FedstrideError(
+            f"{' and '.join(classes)} would have to reach Ray as a pickle, which is never "
+            "sent over a network. Name it in a job file instead."
+        )
     with tempfile.TemporaryDirectory(prefix="fedstride-") as name:
         scratch = Path(name)
-        path, keys = _job_file(source, given, scratch)
-        job = _check(path, keys.settings, scratch)
-        if keys.classes and "--ray" in options:
-            raise FedstrideError(
-                f"{' and '.join(keys.classes)} would have to reach Ray as a pickle, which is never "
-                "sent over a network. Name it in a job file instead."
-            )
-        carried.pack(keys.classes, scratch)
-        words = [flag if value is True else f"{flag}={value}" for flag, value in options.items()]
-        words += [f"--set={setting}" for setting in keys.settings]
-        execute([str(command.name), str(path), f"--state={state}", *words], scratch, quiet=quiet)
-    return read_result(job, keys.classes, path.parent, state)
+        folder = path.parent if path else scratch
+        carried.pack(classes, scratch)
+        execute(Call(str(command.name), job, folder, options), scratch, quiet=quiet)
+    return read_result(job, classes, folder, state)
 
 
 def _path(location: Location) -> Path:
     return Path(location).expanduser().absolute()
 
 
-def _take_options(command: click.Command, given: dict[str, Any]) -> dict[str, object]:
-    """Removes the command's own options from among the job's keys."""
-    flags = {each.name: each.opts[0] for each in command.params if isinstance(each, click.Option)}
-    taken = {flags[name]: given.pop(name) for name in list(given) if name in flags}
-    return {flag: each for flag, each in taken.items() if each is not None and each is not False}
-
-
-def _job_file(source: object, given: dict[str, Any], scratch: Path) -> tuple[Path, Keys]:
-    if isinstance(source, (str, os.PathLike)):
-        if not (path := _path(source)).is_file():
-            raise FedstrideError(f"The job file {path} does not exist.")
-        return path, Keys(given)
-    if not (isinstance(source, type) and issubclass(source, Task)):
+def _job_file(source: object) -> Path | None:
+    if isinstance(source, type) and issubclass(source, Task):
+        return None
+    if not isinstance(source, (str, os.PathLike)):
         raise FedstrideError(
             f"The job must be a file or a subclass of fedstride.Task, not {source!r:.80}. "
             "A task's own arguments go in options={...}."
         )
-    (empty := scratch / "job.toml").touch()
-    return empty, Keys(given | {"task": source})
+    if not (path := _path(source)).is_file():
+        raise FedstrideError(f"The job file {path} does not exist.")
+    return path
 
 
-def _check(path: Path, settings: list[str], scratch: Path) -> Job:
+def _take_options(command: click.Command, state: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """Removes the command's options from `given`. The rest come from the environment."""
     try:
-        return read_job(path, settings)
-    except FedstrideError as error:  # which need not name a file that the user never wrote
-        raise FedstrideError(str(error).removeprefix(f"{scratch / path.name}: ")) from None
+        context = command.make_context(command.name, ["JOB", f"--state={state}"])
+        options = context.params
+        del options["job_file"], options["settings"]
+        for option in command.params:
+            if option.name in options and (value := given.pop(option.name, None)) is not None:
+                options[option.name] = option.process_value(context, value)
+    except click.UsageError as mistake:
+        raise FedstrideError(mistake.format_message()) from None
+    given.pop("json_logs", None)  # they always are, between the two processes
+    return options
+
+
+def _plain(key: str, value: Any, classes: dict[str, type]) -> Any:
+    """As a job holds it. A class goes by a name, and a path is from the working directory."""
+    if key in ("task", "algorithm.name") and isinstance(value, type):
+        classes[value.__name__] = value
+        return f"{carried.__name__}:{value.__name__}"
+    match value.tolist() if hasattr(value, "tolist") else value:  # numpy's and torch's numbers
+        case str() | os.PathLike() as text:
+            is_file = key in ("task", "algorithm.name") and ".py:" in str(text)
+            return os.fspath(_path(text) if is_file or key == "workers.data[]" else text)
+        case bool() | int() | float() as number:
+            return number
+        case list() | tuple() as items:
+            return [_plain(f"{key}[]", each, classes) for each in items]
+        case Mapping() if all(isinstance(name, str) for name in value):
+            return {name: _plain(f"{key}.{name}", each, classes) for name, each in value.items()}
+    raise FedstrideError(
+        f"{key.removesuffix('[]')} cannot hold {value!r:.60}. A job holds text, numbers, True or "
+        "False, and lists and dicts of them, with text for keys. Leave a key out for its default."
+    )

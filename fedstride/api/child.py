@@ -1,22 +1,39 @@
 """The fresh interpreter's side of a call: the ordinary command, which ends if its caller does."""
 
-import json
+import inspect
 import os
+import pickle
 import shutil
 import signal
 import threading
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from fedstride import cli
+from fedstride.cli import train
+from fedstride.common import logs, shutdown
+from fedstride.common.job import Job
+from fedstride.outcome import reporting_errors
 
-ARGUMENTS = "arguments.json"  # a command line is too short for the paths of thousands of sites
+CALL = "call.pickle"
+
+
+class Call(NamedTuple):
+    command: str
+    job: Job
+    folder: Path
+    options: dict[str, Any]
 
 
 def main(scratch: str) -> None:
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    logs.use_json()
+    logs.start_logging()
+    shutdown.exit_on_signals()
     threading.Thread(target=_end_with_caller, args=(lifeline, scratch), daemon=True).start()
-    cli.main(["--json-logs", *json.loads(Path(scratch, ARGUMENTS).read_text())])
+    with reporting_errors():
+        call: Call = pickle.loads(Path(scratch, CALL).read_bytes())
+        inspect.unwrap(getattr(train, call.command).callback)(call.job, call.folder, **call.options)
 
 
 def _end_with_caller(lifeline: int, scratch: str) -> None:

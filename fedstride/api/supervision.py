@@ -6,6 +6,7 @@ The caller is never forked: its threads, event loop or GPU would be broken in th
 import codecs
 import json
 import os
+import pickle
 import selectors
 import signal
 import subprocess
@@ -25,21 +26,19 @@ _PROGRAM = (
     "import sys; scratch, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
     f"from {child.__name__} import main; main(scratch)"
 )
-_WITHHELD = {"FEDSTRIDE_SET", "FEDSTRIDE_RAY"}  # which would get round the caller's checks
 _PATIENCE = 5  # seconds for the command to end its own processes
 _LAST_WORDS = 2  # seconds for output after its end, since a stray process may hold the pipes open
 
 
-def execute(arguments: list[str], scratch: Path, *, quiet: bool) -> None:
-    (scratch / child.ARGUMENTS).write_text(json.dumps(arguments))
+def execute(call: child.Call, scratch: Path, *, quiet: bool) -> None:
+    (scratch / child.CALL).write_bytes(pickle.dumps(call))
     transcript = _Transcript(quiet)
-    inherited = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     with subprocess.Popen(
         [sys.executable, "-u", "-c", _PROGRAM, scratch, *map(str, sys.path)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env=inherited | {carried.FOLDER: str(scratch)},
+        env=os.environ | {carried.FOLDER: str(scratch)},
         start_new_session=True,  # so that all it starts can be ended as one group
     ) as process:
         try:

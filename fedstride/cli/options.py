@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,9 +29,8 @@ def address(flag: str, **settings: Any) -> Callable[[Command], Command]:
     return option(flag, metavar="HOST:PORT", callback=parse, **settings)
 
 
-job = click.argument("job_file", metavar="JOB", type=PATH)
 state = option("--state", type=PATH, metavar="DIR", required=True, help="The state folder.")
-settings = option(
+settings = click.option(  # FEDSTRIDE_SET is read with the job, so that these add to it
     "--set",
     "settings",
     metavar="KEY=VALUE",
@@ -45,3 +44,15 @@ tensorboard = option(
 )
 prometheus = address("--prometheus", help="Serve Prometheus metrics here, over plain HTTP.")
 json_logs = partial(option, "--json-logs", is_flag=True, help="Log one JSON object a line.")
+
+
+def job(train: Callable[..., None]) -> Callable[..., None]:
+    """Adds JOB and --set. `train` is given the job that they make, and its file's folder."""
+
+    @wraps(train)
+    def reading(job_file: Path, settings: tuple[str, ...], **others: Any) -> None:
+        from fedstride.common.job_file import read_job
+
+        train(read_job(job_file, settings), job_file.parent, **others)
+
+    return click.argument("job_file", metavar="JOB", type=PATH)(settings(reading))

@@ -1,6 +1,7 @@
 """Commands that train: run, simulate and coordinator."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -8,37 +9,37 @@ from fedstride.cli import options
 from fedstride.common.address import Address
 from fedstride.common.errors import FedstrideError
 
+if TYPE_CHECKING:
+    from fedstride.common.job import Job
+
 
 @click.command()
 @options.job
 @options.state
-@options.settings
 @options.device
 @options.threads
 @options.tensorboard
 @options.prometheus
 def run(
-    job_file: Path,
+    job: "Job",
+    folder: Path,
     state: Path,
-    settings: tuple[str, ...],
     device: str,
     threads: int | None,
     tensorboard: bool,
     prometheus: Address | None,
 ) -> None:
     """Run a job's coordinator and workers on this host."""
-    from fedstride.common.job_file import read_job
     from fedstride.local import run_locally
     from fedstride.monitor.watching import Monitors
 
-    job, monitors = read_job(job_file, settings), Monitors(tensorboard, prometheus)
-    run_locally(job, job_file.parent, state, device, threads, monitors=monitors)
+    monitors = Monitors(tensorboard, prometheus)
+    run_locally(job, folder, state, device, threads, monitors=monitors)
 
 
 @click.command()
 @options.job
 @options.state
-@options.settings
 @options.device
 @options.threads
 @options.option(
@@ -50,9 +51,9 @@ def run(
 @options.tensorboard
 @options.prometheus
 def simulate(
-    job_file: Path,
+    job: "Job",
+    folder: Path,
     state: Path,
-    settings: tuple[str, ...],
     device: str,
     threads: int | None,
     processes: int | None,
@@ -61,14 +62,13 @@ def simulate(
     prometheus: Address | None,
 ) -> None:
     """Run a job with no network, for many sites. The result is that of `run`."""
-    from fedstride.common.job_file import read_job
     from fedstride.coordinator.layout import CoordinatorState
     from fedstride.monitor.watching import Monitors, watching
     from fedstride.simulator.launch import Means, simulate_job
 
-    job, means = read_job(job_file, settings), Means(device, threads, processes, ray)
+    means = Means(device, threads, processes, ray)
     watched = watching(CoordinatorState(state), Monitors(tensorboard, prometheus))
-    simulate_job(job, job_file.parent, state, means, watched)
+    simulate_job(job, folder, state, means, watched)
 
 
 @click.command()
@@ -92,13 +92,13 @@ def simulate(
     help="Your own CA certificate, then its issuers up to the root (PEM).",
 )
 @options.option("--authority-key", type=options.PATH, metavar="FILE", help="Its key (PEM).")
-@options.settings
 @options.device
 @options.threads
 @options.tensorboard
 @options.prometheus
 def coordinator(
-    job_file: Path,
+    job: "Job",
+    folder: Path,
     state: Path,
     listen: Address,
     advertise: Address | None,
@@ -106,21 +106,19 @@ def coordinator(
     sites_from: Path | None,
     authority_cert: Path | None,
     authority_key: Path | None,
-    settings: tuple[str, ...],
     device: str,
     threads: int | None,
     tensorboard: bool,
     prometheus: Address | None,
 ) -> None:
     """Serve a job, or resume it."""
-    from fedstride.common.job_file import read_job
     from fedstride.coordinator.authority import Authority
     from fedstride.coordinator.federation import adopt_sites
     from fedstride.coordinator.layout import CoordinatorState
     from fedstride.coordinator.server import Host, serve
     from fedstride.monitor.watching import Monitors, watching
 
-    job, authority = read_job(job_file, settings), None
+    authority = None
     if authority_cert and authority_key:
         authority = Authority.from_files(authority_cert, authority_key)
     elif authority_cert or authority_key:
@@ -129,7 +127,7 @@ def coordinator(
         adopt_sites(CoordinatorState(state), CoordinatorState(sites_from))
     host = Host(listen, advertise, health, authority, device, threads)
     with watching(CoordinatorState(state), Monitors(tensorboard, prometheus)) as watch:
-        serve(job, job_file.parent, CoordinatorState(state), host, watch)
+        serve(job, folder, CoordinatorState(state), host, watch)
 
 
 COMMANDS = [run, simulate, coordinator]

@@ -1,5 +1,6 @@
 """The command that a site runs."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -60,6 +61,11 @@ def worker(
     from fedstride.worker.invitation import read_invitation
     from fedstride.worker.layout import WorkerState
 
+    given = click.get_current_context().get_parameter_source("require_delta")
+    if require_epsilon is None and given != click.core.ParameterSource.DEFAULT:
+        raise click.UsageError("--require-delta does nothing without --require-epsilon.")
+    if math.isnan((require_epsilon or 0) + require_delta):  # which is within any range of click's
+        raise click.UsageError("--require-epsilon and --require-delta take numbers, not nan.")
     demands = Demands.of(require_secure_aggregation, require_epsilon, require_delta)
     host = Host(
         task,

@@ -26,7 +26,14 @@ class Halted(FedstrideError):
         self.reason = reason
 
 
-class TaskError(FedstrideError):
+class SharedError(FedstrideError):
+    """Quotes nothing of a site's own, so a worker tells its coordinator the text.
+
+    Of every other error the coordinator learns only the type.
+    """
+
+
+class TaskError(SharedError):
     """The user's own code raised its `__cause__`, whose traceback is shown."""
 
 
@@ -38,7 +45,7 @@ def users_code() -> Iterator[None]:
         raise
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and getattr(sys, "frozen", False):
-            raise FedstrideError(
+            raise SharedError(
                 f"The task imports {error.name}, which this worker binary lacks. Put that module "
                 "beside the task file, or build a binary that includes it."
             ) from None
@@ -54,7 +61,7 @@ def requiring_extra(extra: str) -> Iterator[None]:
         remedy = f'In fedstride\'s folder, run: pip install ".[{extra}]"'
         if getattr(sys, "frozen", False):
             remedy = "Build a worker binary that includes it."
-        raise FedstrideError(f"This needs {error.name}, which is not installed. {remedy}") from None
+        raise SharedError(f"This needs {error.name}, which is not installed. {remedy}") from None
 
 
 def describe(error: BaseException) -> str:

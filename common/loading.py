@@ -15,7 +15,7 @@ import torch
 
 from fedstride.common.algorithm import Algorithm
 from fedstride.common.algorithm_settings import BUILT_IN, AlgorithmSettings
-from fedstride.common.errors import FedstrideError, users_code
+from fedstride.common.errors import FedstrideError, SharedError, users_code
 from fedstride.common.job import Recipe, split_name
 from fedstride.common.randomness import seed_everything
 from fedstride.common.task import Task
@@ -42,7 +42,7 @@ def imported_algorithm(settings: AlgorithmSettings) -> Callable[[], Algorithm]:
     else:
         name = settings.name.rpartition(":")[2]
         if not (matches := [each for each in _descendants(Algorithm) if each.__name__ == name]):
-            raise FedstrideError(
+            raise SharedError(
                 f"The job uses the algorithm {name}, which this worker has not loaded. Pass "
                 f"--algorithm FILE:{name}, or import it in the task's file."
             )

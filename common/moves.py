@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from fedstride.common.blobs import Bytes
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import SharedError
 from fedstride.common.numbers import Array, is_floating, widen
 from fedstride.common.packing import Packing, Role, Span
 
@@ -34,7 +34,7 @@ def require_moves(packing: Packing, start: Path, update: Iterable[Bytes]) -> Non
             left = np.isfinite(widen(piece, span.dtype)) & ~np.isfinite(span.values(start))
             if left.any():
                 name = packing.name_at(span, int(left.argmax()))
-                raise FedstrideError(
+                raise SharedError(
                     f"The buffer {name} starts at infinity and then leaves it, which secure and "
                     "robust aggregation cannot follow. Give it a finite first value."
                 )

@@ -1,5 +1,6 @@
 """Puts a worker together, and runs it."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from fedstride.common import allocator, shutdown
 from fedstride.common.address import Address
 from fedstride.common.credentials import Credential
 from fedstride.common.devices import use_device
-from fedstride.common.errors import FedstrideError, Halted
+from fedstride.common.errors import FedstrideError, Halted, SharedError
 from fedstride.common.loading import find_task, import_algorithm
 from fedstride.common.site import Site
 from fedstride.proto import federation_pb2 as pb
@@ -82,9 +83,9 @@ def open_worker(
 
 
 def _shareable(error: BaseException) -> str:
-    """Other errors' text may quote the site's data or paths, so it stays at the site."""
+    """What the coordinator is told. An error's text may quote the site's data or paths."""
     if isinstance(error, Halted):
         return ""
-    if isinstance(error, OSError):
-        return str(error.strerror)
-    return str(error) if isinstance(error, FedstrideError) else type(error).__name__
+    if isinstance(error, OSError) and isinstance(error.errno, int):
+        return os.strerror(error.errno)
+    return str(error) if isinstance(error, SharedError) else type(error).__name__

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedstride.common.blobs import Bytes
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import SharedError
 from fedstride.common.packing import Packing
 from fedstride.common.privacy_settings import Guarantee, Privacy
 
@@ -24,7 +24,7 @@ class Demands:
 
     def check(self, offered: Privacy) -> None:
         if self.secure_aggregation and not offered.secure_aggregation:
-            raise FedstrideError(
+            raise SharedError(
                 "This site requires secure aggregation, and the job does not set "
                 "privacy.secure_aggregation = true."
             )
@@ -33,7 +33,7 @@ class Demands:
             given and given.epsilon <= wanted.epsilon and given.delta <= wanted.delta
         ):
             has = f"epsilon = {given.epsilon:g} and delta = {given.delta:g}" if given else "none"
-            raise FedstrideError(
+            raise SharedError(
                 f"This site requires privacy.per_example with epsilon at most {wanted.epsilon:g} "
                 f"and delta at most {wanted.delta:g}, and the job has {has}."
             )
@@ -48,7 +48,11 @@ def require_still_buffers(packing: Packing, start: Path, update: Iterable[Bytes]
         if span.role == "buffer" and piece != (before := span.read(start)):
             first = int((np.frombuffer(piece, "u1") != np.frombuffer(before, "u1")).argmax())
             name = packing.name_at(span, first * span.numbers // span.size)
-            raise FedstrideError(
-                f"Training changed the buffer {name}, which differential privacy cannot cover. In "
-                "place of BatchNorm, use GroupNorm or LayerNorm."
-            )
+            raise SharedError(changed_buffer(name))
+
+
+def changed_buffer(name: str) -> str:
+    return (
+        f"Training changed the buffer {name}, which differential privacy cannot cover. In place of "
+        "BatchNorm, use GroupNorm or LayerNorm."
+    )

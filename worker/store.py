@@ -11,7 +11,7 @@ from pathlib import Path
 from fedstride.common import files
 from fedstride.common.arrival import Arrival, Spares
 from fedstride.common.blobs import Blob, Bytes, save
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import SharedError
 
 
 class GlobalStore:
@@ -67,7 +67,7 @@ class GlobalStore:
         part.unlink()
         # The first time, the damage may lie in what an earlier process had left on this disk.
         if not arrival.resumed_at or self._mismatched == blob:
-            raise FedstrideError(
+            raise SharedError(
                 "The global that the coordinator sent does not match its digest. Restart the "
                 "coordinator, which will check its own copy."
             )

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from fedstride.common.algorithm import Algorithm, LocalRound, widened
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import SharedError
 
 
-class Unstable(FedstrideError):
+class Unstable(SharedError):
     """A preset beta that would make the run diverge."""
 
 

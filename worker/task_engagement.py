@@ -8,7 +8,7 @@ from torch.nn import Parameter
 from fedstride.common.accounting import Mechanism
 from fedstride.common.blobs import Blob, Bytes
 from fedstride.common.devices import DeviceChoice
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import SharedError
 from fedstride.common.loading import build
 from fedstride.common.manifest import Manifest
 from fedstride.common.site import Site
@@ -37,7 +37,7 @@ class TaskEngagement(Engagement):
         weights = Weights(move(model, self._device))
         places = "on this worker", "on the coordinator"
         if difference := _unfrozen(weights.own, expected).difference(expected, *places):
-            raise FedstrideError(f"This worker's model is not the coordinator's: {difference}.")
+            raise SharedError(f"This worker's model is not the coordinator's: {difference}.")
         weights.manifest = expected
         self._has_batch_norm = allow_lone_examples(model)
         super().__init__(welcome, weights)

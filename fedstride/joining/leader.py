@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fedstride.common.address import Address
 from fedstride.common.credentials import Credential
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import SharedError
 from fedstride.joining import final
 from fedstride.joining.follower import Followers
 from fedstride.joining.ranks import Ranks
@@ -26,7 +26,7 @@ class Membership(NamedTuple):
     demands: Demands
 
 
-class _Left(FedstrideError):
+class _Left(SharedError):
     """By a break or an exception. A generator is not told which."""
 
 

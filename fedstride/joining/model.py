@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import SharedError
 from fedstride.common.job import Recipe
 from fedstride.common.logs import log
 from fedstride.common.manifest import Manifest
@@ -34,10 +34,10 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 def weights_of(model: nn.Module) -> Weights:
     if not isinstance(model, nn.Module):
-        raise FedstrideError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        raise SharedError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     kinds = {type(each).__name__ for each in (*model.modules(), *model.parameters())}
     if kinds & {"DTensor", "FullyShardedDataParallel"}:
-        raise FedstrideError("A sharded model cannot join. Use DistributedDataParallel.")
+        raise SharedError("A sharded model cannot join. Use DistributedDataParallel.")
     return Weights(_Unwrapped(model))
 
 
@@ -50,7 +50,7 @@ def adopt(weights: Weights, manifest: Manifest, recipe: Recipe) -> None:
         if own and not other and any(alias in theirs for alias in own.names):
             continue  # the file has this tied tensor under another of its names
         if not (own and other and _can_travel_as(own, other, averages)):
-            raise FedstrideError(
+            raise SharedError(
                 f"This script's model is not the job's: tensor {name} is {own or 'absent'} here, "
                 f"but {other or 'absent'} on the coordinator. {_ADVICE}."
             )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import FedstrideError, SharedError
 from fedstride.common.logs import log
 
 
@@ -18,4 +18,4 @@ def kept_at_the_site() -> Iterator[None]:
         yield
     except TableError as error:
         log.error("%s", error)
-        raise FedstrideError("This site's table cannot be used; its own log says why.") from None
+        raise SharedError("This site's table cannot be used; its own log says why.") from None

@@ -1,64 +1,108 @@
-"""Each example's own gradient, from the task's loss on a batch of that example alone.
+"""The sum of a batch's clipped gradients, each from the task's loss on one example alone.
 
 So no example can sway another's, as it would through a loss that divides by the batch's count of
 labels, or a layer that normalises over the batch. Hooks on the layers could not promise that.
 """
 
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-from fedstride.common.errors import FedstrideError
 from fedstride.common.task import Task
+from fedstride.worker.snapshot import Snapshot
+
+MICRO_BATCH_BYTES = 32 << 20  # of examples, their layers' outputs and their gradients
 
 
 class ExampleGradients(nn.Module):
     def __init__(self, task: Task, model: nn.Module) -> None:
         super().__init__()
         self._task, self.model, self._can_vectorise = task, model, True
+        self.trainable = {n: each for n, each in self.named_parameters() if each.requires_grad}
+        self.changed_buffer = ""
+        """The first buffer of the state dict that a forward pass wrote to."""
+        self._bytes: dict[object, int] = {}
+        """What one example of each form takes."""
 
     def forward(self, batch: Any) -> Tensor:
-        return self._task.loss(self.model, batch)
+        return self._task.loss(self.model, batch).sum()
 
-    def of(self, batch: Any, size: int) -> list[Tensor]:
-        """For each trainable parameter, a row for each example. One that is not finite gives 0."""
-        values = {
-            name: each.detach() for name, each in self.named_parameters() if each.requires_grad
-        }
-        if not size:
-            return [each.new_zeros(0, *each.shape) for each in values.values()]
-        rows = self._rows(values, batch, size)
-        lengths = torch.stack([each.reshape(size, -1).norm(dim=1).float() for each in rows])
-        if (spoiled := ~lengths.norm(dim=0).isfinite()).any():  # a NaN would outlast the noise
-            rows = [each.index_fill(0, spoiled.nonzero()[:, 0], 0) for each in rows]
-        return rows
+    def clipped_sum(self, examples: Iterable[Any], clip: float) -> list[Tensor]:
+        """For each trainable parameter, flat, in float32 or wider. An example is a batch of one."""
+        totals = [torch.zeros_like(_wide_rows(each[None])[0]) for each in self.trainable.values()]
+        snapshot = Snapshot(self.model, self._task)
+        for gradients in self._micro_batches(examples, snapshot):
+            self.changed_buffer = self.changed_buffer or snapshot.changed_buffer()
+            snapshot.restore()
+            rows = list(map(_wide_rows, gradients))
+            lengths = torch.stack([each.square().sum(1) for each in rows]).sum(0).sqrt()
+            if not (is_finite := lengths.isfinite()).all():  # a NaN would outlast the noise
+                rows, lengths = [each[is_finite] for each in rows], lengths[is_finite]
+            scales = clip / lengths.clamp(min=clip)
+            for total, each in zip(totals, rows, strict=True):
+                total += (scales.to(each)[:, None] * each).sum(0)  # matmul may use TF32 or bf16
+        return totals
 
-    def _rows(self, values: dict[str, Tensor], batch: Any, size: int) -> list[Tensor]:
-        parts, shape = tree_flatten(batch)
-        if not all(torch.is_tensor(part) and part.shape[:1] == (size,) for part in parts):
-            raise FedstrideError(
-                "privacy.per_example needs batches of tensors, in tuples, lists or dicts, whose "
-                "first dimension counts the examples."
-            )
+    def _micro_batches(self, examples: Iterable[Any], snapshot: Snapshot) -> Iterator[list[Tensor]]:
+        """For each, every trainable parameter's gradients: a row for each example."""
+        for form, alike in itertools.groupby(examples, _form):
+            if form and form not in self._bytes:
+                first = self._measure(form, next(alike))
+                self._can_vectorise &= not snapshot.has_moved()  # under vmap, that crashes torch
+                yield first
+            room = max(1, MICRO_BATCH_BYTES // self._bytes[form]) if form else 1
+            while some := list(itertools.islice(alike, room)):
+                if len(some) > 1 and self._can_vectorise:
+                    try:
+                        yield self._together(some)
+                        continue
+                    except RuntimeError:  # an LSTM, or a branch on the data; a true fault recurs
+                        self._can_vectorise = False
+                        snapshot.restore()
+                yield from map(self._alone, some)
 
-        def loss(values: dict[str, Tensor], example: list[Tensor]) -> Tensor:
-            alone = tree_unflatten([part[None] for part in example], shape)
-            found: Tensor = functional_call(self, values, (alone,))
-            return found.sum()
+    def _measure(self, form: object, example: Any) -> list[Tensor]:
+        """Like `_alone`, and notes the bytes that it took."""
+        sizes: list[int] = []
+        with register_module_forward_hook(lambda *call: sizes.append(_size(call[2]))):
+            gradients = self._alone(example)
+        self._bytes[form] = sum(sizes) + _size([example, gradients])
+        return gradients
 
-        if self._can_vectorise:
-            try:
-                return [
-                    *vmap(grad(loss), (None, 0), randomness="different")(values, parts).values()
-                ]
-            except RuntimeError:  # as for an LSTM, or a branch on the data; a true fault recurs
-                self._can_vectorise = False
-        alone = (tree_unflatten([part[row, None] for part in parts], shape) for row in range(size))
-        return [torch.stack(each) for each in zip(*map(self._alone, alone), strict=True)]
+    def _together(self, examples: list[Any]) -> list[Tensor]:
+        def loss(values: dict[str, Tensor], example: Any) -> Any:
+            return functional_call(self, values, (example,))
 
-    def _alone(self, batch: Any) -> tuple[Tensor, ...]:
-        trainable = [each for each in self.parameters() if each.requires_grad]
-        return torch.autograd.grad(self(batch), trainable, materialize_grads=True)
+        values = {name: each.detach() for name, each in self.trainable.items()}
+        stacked = tree_map(lambda *parts: torch.stack(parts), *examples)
+        return [*vmap(grad(loss), (None, 0), randomness="different")(values, stacked).values()]
+
+    def _alone(self, example: Any) -> list[Tensor]:
+        loss = self(example)
+        trainable = [each.requires_grad_() for each in self.trainable.values()]  # if it froze one
+        found = torch.autograd.grad(loss, trainable, materialize_grads=True)
+        return [each.to_dense()[None] for each in found]
+
+
+def _form(example: Any) -> object:
+    """The same for examples that can be stacked; None for one that holds more than tensors."""
+    parts, structure = tree_flatten(example)
+    if not all(map(torch.is_tensor, parts)):
+        return None
+    return str(structure), *((part.shape, part.dtype) for part in parts)
+
+
+def _size(tree: Any) -> int:
+    return sum(4 * each.numel() for each in tree_leaves(tree) if torch.is_tensor(each))
+
+
+def _wide_rows(rows: Tensor) -> Tensor:
+    """A complex number counts as two."""
+    real = torch.view_as_real(rows.resolve_conj()) if rows.is_complex() else rows
+    return real.detach().reshape(len(rows), -1).to(torch.promote_types(real.dtype, torch.float32))

@@ -29,14 +29,18 @@ class SecureSum:
             name: pb.Peer(index=roster.members[name], examples=update.examples, keys=update.keys)
             for name, update in sorted(updates.items(), key=lambda item: roster.members[item[0]])
         }
-        self.threshold = len(updates) // 2 + 1
-        self._quorum = max(self.threshold, round_.quorum - (len(round_.accepted) - len(updates)))
+        empty = len(round_.accepted) - len(updates)
+        self.threshold = _threshold(round_, empty, len(roster.members))
+        self._quorum = max(self.threshold, round_.quorum - empty)
+        self._missing = max(0, self.threshold - len(updates))
+        """How many more updates the round should have had before it closed."""
         self._listed = pb.Peers(threshold=self.threshold, peers=self.peers.values())
         self.phase, self._since = pb.PHASE_UNSPECIFIED, 0.0
-        self._asked: dict[str, None] = dict.fromkeys(self.peers)
+        self._asked: dict[str, None] = {} if self._missing else dict.fromkeys(self.peers)
         self._answers: dict[pb.Phase.ValueType, dict[str, pb.Shares]] = defaultdict(dict)
         self._dropped: dict[str, str] = {}
         self._refusals: dict[str, str] = {}
+        self._was_absent: set[str] = set()
         self._is_open = False
 
     @property
@@ -91,6 +95,8 @@ class SecureSum:
 
     def advance(self, now: float) -> Wait | Close | Halt | Retry:
         """Close means that the phase is over."""
+        if self._missing:
+            return self._without_enough(now)
         least = self.threshold if self.phase == pb.REVEAL else self._quorum
         lacks = least - len(self._answers[self.phase])
         # As in a plain round, the deadline binds only once there are enough without the late.
@@ -105,12 +111,34 @@ class SecureSum:
         if awaited and not is_enough and len(awaited) >= lacks:
             return Wait(f"round {number} is waiting for {wanted} from {listing(awaited)}")
         self._is_open = False
-        if lacks <= 0 or (self.phase == pb.REVEAL and masks.OPENED in self._refusals.values()):
+        if lacks <= 0:
+            return Close()
+        # Another attempt would meet the same refusals.
+        is_hopeless = len(self.peers) - len(self._refusals) < least
+        if masks.OPENED in self._refusals.values() and (is_hopeless or self.phase == pb.REVEAL):
+            self._answers[self.phase].clear()  # nobody is asked again, and `open` forgoes the sum
             return Close()
         lost = listing([f"{name} ({why})" for name, why in sorted(self._dropped.items())], most=3)
         reason = f"round {number} cannot get the {least} {wanted} it needs, without {lost}"
-        # Another attempt would meet the same refusals.
-        return Halt(reason) if len(self.peers) - len(self._refusals) < least else Retry(reason)
+        return Halt(reason) if is_hopeless else Retry(reason)
+
+    def _without_enough(self, now: float) -> Wait | Halt | Retry:
+        """The round has its quorum, but a sum of so few would not withstand colluders."""
+        round_, others = self.round, self.round.unanswered
+        needs = f"round {round_.number} needs {self.threshold} updates for its secure sum"
+        if len(others) < self._missing:
+            rejected = [f"{name} ({why})" for name, why in sorted(round_.rejected.items())]
+            return Halt(f"{needs}, and can never get them. Rejected: {listing(rejected, most=3)}")
+        if absent := [name for name in others if self._roster.absence(name, now)]:
+            self._was_absent.update(absent)
+            if len(others) - len(absent) < self._missing:
+                return Wait(f"{needs}, and is waiting for {listing(absent)}")
+        late = [
+            name for name in others if name not in self._was_absent and round_.excuse(name, now)
+        ]
+        if len(others) - len(late) < self._missing:  # they would be late in every attempt
+            return Halt(f"{needs}, and did not wait for {listing(late)}; raise workers.quorum")
+        return Retry(needs)
 
     def open(self) -> Close | Halt:
         """Leave the round with its survivors alone, and with what cancels their masks."""
@@ -148,6 +176,15 @@ class SecureSum:
         self.round.accepted.clear()
         self.round.rejected |= dict.fromkeys(self.peers, "a second sum of this round was refused")
         return Close()
+
+
+def _threshold(round_: Round, empty: int, members: int) -> int:
+    """How many shares give a secret: over half of the round's workers, whether they came or not."""
+    # A replacement takes another's place, so only the first draw counts.
+    first = min(seat.attempt for seat in round_.seats.values())
+    size = max(sum(seat.attempt == first for seat in round_.seats.values()), len(round_.accepted))
+    # After a restart only the survivors are seated, and the quorum is all of them.
+    return max((size - empty) // 2 + 1, min(round_.quorum - empty, members // 2 + 1))
 
 
 def keys_defect(keys: pb.Keys) -> str | None:

@@ -16,7 +16,7 @@ from fedstride.common.packing import Packing, TensorSpec
 from fedstride.common.privacy_settings import Guarantee, Privacy
 from fedstride.coordinator.decisions import Close, Halt, Retry, Wait
 from fedstride.coordinator.roster import Roster
-from fedstride.coordinator.round import Round
+from fedstride.coordinator.round import Draw, Round
 from fedstride.coordinator.secure_sum import SecureSum
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.masking import Masker, Unsafe
@@ -26,14 +26,22 @@ from fedstride.worker.openings import Openings
 class Attempt:
     """Worker i's update is the words (i, 2i, ...)."""
 
-    def __init__(self, count):
-        self.roster, self.workers = Roster(30), {i: Masker(i, 1) for i in range(count)}
-        for index in self.workers:
+    def __init__(self, count, absent=0, empty=0, draw=None, **rules):
+        """The last workers are absent, and those before them have no examples."""
+        self.roster = Roster(30)
+        self.workers = {i: Masker(i, 1) for i in range(count - absent - empty)}
+        for index in range(count):
             self.roster.join(str(index), index, 0)
-        self.round = Round(1, Workers(count=count), 0, self.roster)
+        self.round = Round(1, Workers(count=count, **rules), 0, self.roster, draw=draw)
         self.round.advance(0)
-        for index, worker in self.workers.items():
-            self.round.accept(str(index), pb.Update(examples=1, keys=worker.keys))
+        for index in range(count - absent, count):
+            self.roster.leave(str(index), "killed")
+        self.round.advance(0)
+        for name in sorted(self.round.unanswered, key=int):
+            if worker := self.workers.get(int(name)):
+                self.round.accept(name, pb.Update(examples=1, keys=worker.keys))
+            elif int(name) < count - absent:
+                self.round.accept(name, pb.Update())
         self.sum, self.total = SecureSum(self.round, self.roster, None), np.zeros(5, np.uint32)
 
     def phase(self, phase, without=()):
@@ -84,6 +92,45 @@ def test_a_hundred_workers_of_which_49_drop_out():
     for phase, lost in ((pb.SHARE, range(9)), (pb.MASK, range(9, 30)), (pb.REVEAL, range(30, 49))):
         assert attempt.phase(phase, lost) == Close()
     assert attempt.opened()[0] == sum(range(30, 100))
+
+
+@pytest.mark.parametrize(
+    ("count", "setting", "threshold"),
+    [
+        (20, {"absent": 9}, 11),
+        (20, {"absent": 9, "quorum": 2}, 11),
+        (20, {"absent": 9, "draw": Draw([str(i) for i in range(11)], 11)}, 11),  # after a restart
+        (20, {"empty": 17}, 2),
+        (20, {"quorum": 20}, 11),
+        (60, {"absent": 40, "per_round": 10}, 6),  # a replacement takes an absent worker's place
+    ],
+)
+def test_the_threshold_is_over_half_of_the_round_whoever_announces_keys(count, setting, threshold):
+    attempt = Attempt(count, **setting)
+    for phase in (pb.SHARE, pb.MASK, pb.REVEAL):
+        assert attempt.phase(phase) == Close()
+    assert attempt.sum.threshold == threshold
+    assert attempt.opened()[0] == sum(map(int, attempt.sum.survivors))
+
+
+def test_nothing_is_shared_among_half_of_a_round_until_another_worker_is_back():
+    attempt = Attempt(4, absent=2, quorum=2)
+    assert attempt.sum.begin(pb.SHARE, 0) == []
+    assert isinstance(attempt.sum.advance(0), Wait)
+    attempt.roster.hear("3", 1)
+    assert isinstance(attempt.sum.advance(1), Retry)
+
+
+def test_a_sum_that_another_attempt_would_not_fill_halts():
+    attempt = Attempt(4, absent=2, quorum=2)
+    for name in "23":
+        attempt.round.reject(name, "NaN")
+    assert "2 (NaN)" in attempt.phase(pb.SHARE).reason
+    attempt = Attempt(4, absent=2, quorum=2, deadline=1)
+    for name in "23":
+        attempt.roster.hear(name, 2)
+    attempt.sum.begin(pb.SHARE, 2)
+    assert "raise workers.quorum" in attempt.sum.advance(2).reason
 
 
 def test_a_wrong_share_is_noticed():

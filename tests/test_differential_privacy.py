@@ -8,7 +8,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from opacus.accountants import RDPAccountant
+from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy import stats
 from torch import nn
 
@@ -28,18 +28,42 @@ def is_normal(values, mean, deviation):
 
 
 def test_epsilon_against_published_values():
-    # Abadi et al. (2016) give 1.26 for these by the moments accountant. Later conversions are
-    # tighter, though never below the true value, which is about 0.95.
-    assert 0.95 < Ledger().plus(Mechanism(4, 0.01), 10_000).epsilon(1e-5) < 1.26
-    # By hand, at the best whole order, 5: 5/2 + ln(4/5) - ln(5e-5) / 4.
-    assert Ledger().plus(Mechanism(1, 1), 1).epsilon(1e-5) == pytest.approx(4.75273, abs=1e-5)
+    # Abadi et al. (2016) give 1.26 for these by the moments accountant. The truth is near 0.95.
+    assert 0.94 < Ledger().plus(Mechanism(4, 0.01), 10_000).epsilon(1e-5) < 0.96
+    # Four uses at noise 2 are one at noise 1, whose delta is Phi(1/2 - e) - exp(e) Phi(-1/2 - e).
+    spent = Ledger().plus(Mechanism(2, 1), 4).epsilon(1e-5)
+    delta = stats.norm.cdf(0.5 - spent) - math.exp(spent) * stats.norm.cdf(-0.5 - spent)
+    assert delta == pytest.approx(1e-5)
 
 
+def by_opacus(ledger, kind=PRVAccountant):
+    other = kind()
+    other.history = [(*mechanism, times) for mechanism, times in ledger.uses]
+    return other.get_epsilon(1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 @pytest.mark.parametrize(("rate", "times"), [(1, 40), (0.1, 200), (256 / 60_000, 14_000)])
 def test_noise_is_just_enough_by_another_accountant(rate, times):
-    other = RDPAccountant()
-    other.history = [(calibrate(Guarantee(epsilon=3), rate, times).noise, rate, times)]
-    assert 2.95 < other.get_epsilon(1e-5) <= 3
+    ledger = Ledger().plus(calibrate(Guarantee(epsilon=3), rate, times), times)
+    assert 2.99 < by_opacus(ledger) < 3.011  # it adds 0.01 for its own error
+    assert by_opacus(ledger, RDPAccountant) > 3.2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_stored_ledger_of_several_mechanisms_adds_up():
+    ledger = Ledger.model_validate_json('{"uses": [[[0.9, 0.02], 150], [[6.0, 0.1], 1200]]}')
+    assert ledger.epsilon(1e-5) == pytest.approx(by_opacus(ledger) - 0.01, rel=0.003)
+
+
+@pytest.mark.parametrize(("rate", "times"), [(1e-6, 10**8), (0.5, 4)])
+@pytest.mark.parametrize("delta", [1e-15, 1e-5, 0.1])
+@pytest.mark.parametrize("epsilon", [0.01, 1000])
+def test_every_allowed_guarantee_is_met_and_spent_by_degrees(epsilon, delta, rate, times):
+    mechanism = calibrate(Guarantee(epsilon=epsilon, delta=delta), rate, times)
+    half, whole = (Ledger().plus(mechanism, each).epsilon(delta) for each in (times // 2, times))
+    assert half < whole <= epsilon
+    assert whole > 0.9 * epsilon
 
 
 def test_calibration_stays_where_the_accountant_has_no_doubts(caplog):
@@ -166,19 +190,20 @@ def test_an_examples_gradient_is_its_own_whoever_shares_its_batch(is_recurrent):
     inputs, labels = torch.randn(4, 3, 5), torch.randint(3, (4, 5))
     labels[0, 1:], inputs[3, 0, 0] = -100, torch.nan
     model = (task := Tagger(is_recurrent)).model()
-    rows = ExampleGradients(task, model).of({"inputs": inputs, "labels": labels}, 4)
-    for row in range(3):
-        loss = task.loss(model, {"inputs": inputs[row, None], "labels": labels[row, None]})
+    examples = [{"inputs": inputs[row, None], "labels": labels[row, None]} for row in range(4)]
+    totals, expected = ExampleGradients(task, model).clipped_sum(examples, 0.01), 0
+    for example in examples[:3]:
+        loss = task.loss(model, example)
         alone = torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
-        torch.testing.assert_close([each[row] for each in rows], list(alone))
-    assert rows[0][:3].any(dim=1).all()
-    assert not any(each[3].any() for each in rows)
+        flat = torch.cat([each.ravel() for each in alone])
+        expected += 0.01 * flat / flat.norm()
+    torch.testing.assert_close(torch.cat(totals), expected, atol=1e-7, rtol=1e-4)
 
 
 def test_a_halt_costs_the_other_sites_nothing(fed):
     sections = {"privacy": {"per_example.epsilon": 2}, "workers": {"quorum": 2}}
     coordinator = fed.job("Flat", 1, 2, **sections).coordinator()
-    spent = replace("worker.budget:Budget.spend", never)
+    spent = replace("worker.budget:Budget.allows", never)
     for process in (fed.worker("site-0"), fed.worker("site-1", setup=spent), coordinator):
         process.fails("privacy budget")
     for process in (fed.coordinator(), *fed.workers()):
@@ -203,7 +228,8 @@ def test_a_worker_sends_its_saved_update_again_and_pays_once(fed, when):
     [saved] = [path.read_bytes() for path in (fed.folder / "site-0/update").glob("*.tensors")]
     for process in (fed.worker("site-0"), coordinator):
         process.succeeds()
-    assert fed.model()["weight"].numpy().tobytes() == saved
+    # One that was not yet paid for has never left the site, and is made again.
+    assert (fed.model()["weight"].numpy().tobytes() == saved) == (when == "after")
     budget = json.loads((fed.folder / "site-0/budget.json").read_text())
     assert [times for _, times in budget["total"]["uses"]] == [1]
 
@@ -217,8 +243,8 @@ def test_an_owners_budget_binds_every_job(fed):
     fed.job("Flat", 1, 1, privacy={"per_example.epsilon": 3})
     for process in (fed.coordinator(), fed.worker("site-0", demand)):
         process.succeeds()
-    (fed.state / "run.json").unlink()  # a new run, with the same sites
-    coordinator, _ = fed.coordinator(), fed.worker("site-0", demand)
+    first, fed.state = fed.state, fed.folder / "second"
+    coordinator, _ = fed.coordinator("--sites-from", first), fed.worker("site-0", demand)
     coordinator.fails("would exceed its privacy budget", "does not come back")
 
 

@@ -1,6 +1,5 @@
 """Secure aggregation between real processes."""
 
-import json
 import signal
 
 import numpy as np
@@ -8,6 +7,8 @@ import pytest
 import torch
 from scipy import stats
 
+from fedstride.common import files
+from fedstride.coordinator.progress import Progress
 from tests.support.faults import die
 from tests.support.federation import Federation
 from tests.support.tasks import UNTOUCHED, Menagerie, bits
@@ -37,7 +38,7 @@ def test_the_result_is_the_plain_mean_within_the_stated_error(fed, tmp_path):
 def test_every_kind_of_tensor(fed):
     fed.job("Zoo", 2, 3, **MASKED).simulate().fails("The buffer lowest starts at infinity")
     fed.job("FiniteZoo", 2, 3, local={"lr": 0.01}, **MASKED)
-    (fed.state / "run.json").unlink()
+    fed.state = fed.folder / "finite"
     fed.run().succeeds()
     model, first = fed.model(), Menagerie().state_dict()
     assert model["seen"].tolist() == [True] * 3
@@ -116,8 +117,8 @@ def test_a_resumed_round_keeps_its_survivors(fed):
 
 def test_workers_open_no_second_sum_for_a_coordinator_that_forgot(fed):
     crash_after_opening_without_site_3(fed)
-    progress = json.loads((fed.state / "run.json").read_text())
-    (fed.state / "run.json").write_text(json.dumps(progress | {"survivors": []}))
+    progress = files.read_record(fed.state / "run.json", Progress)
+    files.write_record(fed.state / "run.json", progress.model_copy(update={"survivors": []}))
     fed.workers()
     coordinator = fed.coordinator("--set=workers.quorum=4")
     assert "its sum was opened before, over other workers" in coordinator.succeeds().stderr
@@ -134,6 +135,43 @@ def test_a_round_that_is_rolled_back_is_not_opened_without_a_revoked_site(fed):
         process.succeeds()
     assert [len(line["workers"]) for line in fed.lines()] == [4, 0, 3]
     assert fed.model()["w"].item() == pytest.approx((15 / 4 + 14 / 3) / 2, abs=1e-12)
+
+
+def two_jobs(fed, task, per_round, **sections):
+    """The first is of all three sites, and the second has the same workers and seed."""
+    coordinator = fed.job(task, 1, 3, **sections, **MASKED).coordinator()
+    for index in range(3):
+        fed.worker(f"site-{index}", "--stay")
+    coordinator.succeeds()
+    first, fed.state = fed.state, fed.folder / "second"
+    fed.job(task, 1, 3, workers={"per_round": per_round}, **sections, **MASKED)
+    return fed.coordinator("--sites-from", first).succeeds()
+
+
+@pytest.mark.parametrize("local", [{"epochs": 1}, {"steps": 2}])
+def test_a_new_job_on_the_same_workers_loses_no_round(fed, local):
+    two_jobs(fed, "Net", 2, local=local | {"batch_size": 8})
+    assert len(fed.lines()[0]["workers"]) == 2
+
+
+@pytest.mark.parametrize(("per_round", "counted"), [(2, 0), (3, 3)])
+def test_an_update_that_cannot_vary_is_opened_again_only_over_the_same_sites(
+    fed, per_round, counted
+):
+    two_jobs(fed, "Line", per_round, **HALF_WAY)
+    assert len(fed.lines()[0]["workers"]) == counted
+
+
+def test_a_low_quorum_still_waits_for_over_half_of_the_round(fed):
+    fed.job("Line", 1, 4, workers={"quorum": 2, "lease": 1.5}, **HALF_WAY, **MASKED)
+    coordinator, training = fed.coordinator(), die("before", "worker.training:Trainer.work")
+    fed.workers(2)
+    for doomed in [fed.worker(f"site-{index}", setup=training) for index in (2, 3)]:
+        assert doomed.wait() == -signal.SIGKILL
+    fed.until(lambda: "needs 3 updates for its secure sum" in fed.status().model_dump_json())
+    fed.worker("site-2")
+    coordinator.succeeds()
+    assert fed.lines()[0]["workers"] == ["site-0", "site-1", "site-2"]
 
 
 def test_a_move_beyond_the_range_is_rejected_by_name(fed):

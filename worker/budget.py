@@ -6,7 +6,6 @@ from pydantic import BaseModel
 
 from fedstride.common import files, state
 from fedstride.common.accounting import Ledger, Mechanism
-from fedstride.common.logs import log
 from fedstride.common.privacy_settings import Guarantee
 
 
@@ -16,22 +15,37 @@ class _Record(BaseModel):
     last: str = ""
     """The digest of the update that was charged last, which is free to send again."""
 
+    def of(self, run: str) -> Ledger:
+        return self.runs.get(run, Ledger())
+
+    def plus(self, run: str, cost: tuple[Mechanism, int]) -> "_Record":
+        runs = self.runs | {run: self.of(run).plus(*cost)}
+        return _Record(total=self.total.plus(*cost), runs=runs)
+
 
 class Budget:
     def __init__(self, path: Path, limit: Guarantee | None) -> None:
         self._path, self._limit = path, limit
 
-    def spend(self, run: str, job: Guarantee, cost: tuple[Mechanism, int], digest: str) -> bool:
-        """Durably, before the update leaves. False if the job's or the owner's limit forbids it."""
-        state.refuse_loss(self._path)
-        record = files.read_record(self._path, _Record) if self._path.exists() else _Record()
-        if record.last == digest:
-            return True
-        record.total, record.last = record.total.plus(*cost), digest
-        own = record.runs[run] = record.runs.get(run, Ledger()).plus(*cost)
-        if not own.is_within(job) or (self._limit and not record.total.is_within(self._limit)):
-            return False
+    def allows(self, run: str, job: Guarantee, cost: tuple[Mechanism, int] | None) -> bool:
+        """Whether the job's limit and the owner's would both hold after this `cost`."""
+        record = self._read().plus(run, cost) if cost else self._read()
+        is_within_limit = not self._limit or record.total.is_within(self._limit)
+        return is_within_limit and record.of(run).is_within(job)
+
+    def spend(self, run: str, cost: tuple[Mechanism, int], digest: str) -> None:
+        """Charge for an update, durably, before anything that depends on it leaves."""
+        record = self._read().plus(run, cost)
+        record.last = digest
         files.write_record(self._path, record)
         state.remember(self._path)
-        log.info("epsilon %.3g of %g is spent", own.epsilon(job.delta), job.epsilon)
-        return True
+
+    def has_paid_for(self, digest: str) -> bool:
+        return self._read().last == digest
+
+    def epsilon(self, run: str, delta: float) -> float:
+        return self._read().of(run).epsilon(delta)
+
+    def _read(self) -> _Record:
+        state.refuse_loss(self._path)
+        return files.read_record(self._path, _Record) if self._path.exists() else _Record()

@@ -1,5 +1,6 @@
 """A model, made ready for one run, and the updates that they give."""
 
+import copy
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Protocol
@@ -9,12 +10,13 @@ from pydantic import ValidationError
 from fedstride.common.accounting import Mechanism
 from fedstride.common.blobs import Blob, Bytes, map_file
 from fedstride.common.compression import Codec
-from fedstride.common.errors import FedstrideError, users_code
+from fedstride.common.errors import SharedError, users_code
 from fedstride.common.fixed_point import FixedPoint
 from fedstride.common.job import Recipe
 from fedstride.common.loading import imported_algorithm
 from fedstride.common.moves import require_moves
 from fedstride.common.privacy_settings import withhold
+from fedstride.common.randomness import seed_everything
 from fedstride.common.values import from_table
 from fedstride.common.weights import Weights
 from fedstride.proto import federation_pb2 as pb
@@ -34,6 +36,17 @@ class Trains(Protocol):
     ) -> pb.Update: ...
 
 
+class _Salted(Steering):
+    """With a `salt`, the round's shuffling and dropout are not those of the job's seed."""
+
+    salt = ""
+
+    def begin(self, assignment: pb.Assignment, inputs: Inputs, steps: int) -> None:
+        super().begin(assignment, inputs, steps)
+        if self.salt:
+            seed_everything(0, self.salt, assignment.ticket.round)
+
+
 class Engagement:
     """A subclass supplies the `trainer`: a task's, or a user's own loop."""
 
@@ -46,7 +59,7 @@ class Engagement:
         self.frozen = Blob.from_proto(welcome.frozen)
         self.recipe = read_recipe(welcome)
         if self.recipe.privacy.per_example and not self.has_dp_sgd:
-            raise FedstrideError(
+            raise SharedError(
                 "The job sets privacy.per_example, which a loop of your own cannot give. Run its "
                 "task with `fedstride worker`."
             )
@@ -56,7 +69,7 @@ class Engagement:
         self.has_frozen = self._holds_frozen()
         self._has_trained = False
         algorithm = imported_algorithm(self.recipe.algorithm)
-        self._steering = Steering(self._weights, algorithm, self.recipe.local.lr)
+        self._steering = _Salted(self._weights, algorithm, self.recipe.local.lr)
 
     @property
     def cost(self) -> tuple[Mechanism, int] | None:
@@ -74,10 +87,19 @@ class Engagement:
         save: Callable[[Iterable[Bytes]], Blob],
         check: Callable[[], None],
     ) -> Parcel:
-        """`save` stores what the site carries to its next round, durably.
+        """`train`, then `encode`. `save` stores what the site carries to its next round."""
+        return self.encode(self.train(assignment, inputs, save, check), inputs, save)
 
-        The parcel's tensors may be the model's own memory, valid until the next call.
-        """
+    def train(
+        self,
+        assignment: pb.Assignment,
+        inputs: Inputs,
+        save: Callable[[Iterable[Bytes]], Blob],
+        check: Callable[[], None],
+        salt: str = "",
+    ) -> Parcel:
+        """The parcel's tensors may be the model's own memory, valid until the next call."""
+        self._steering.salt = salt
         try:
             update = self.trainer.work(assignment, inputs, self._steering, check)
         except Withdrawn:
@@ -88,7 +110,7 @@ class Engagement:
         if not update.examples or update.defect:
             return Parcel(update, [])
         if not self._has_trained and not self._holds_frozen():
-            raise FedstrideError(
+            raise SharedError(
                 "Training changed a parameter with requires_grad=False, and those never travel "
                 "back. Make it a buffer, with register_buffer, to have it averaged."
             )
@@ -97,7 +119,15 @@ class Engagement:
             memory = self._steering.finish()
         if memory:
             update.memory.CopyFrom(save(memory).to_proto())
-        tensors = list(self._weights.pack(self.packing))
+        return Parcel(update, list(self._weights.pack(self.packing)))
+
+    def encode(
+        self, trained: Parcel, inputs: Inputs, save: Callable[[Iterable[Bytes]], Blob]
+    ) -> Parcel:
+        """Check an update against the job's settings, and compress it."""
+        update, tensors = copy.copy(trained.update), trained.tensors
+        if not tensors:
+            return trained
         if self.recipe.privacy.is_differential:
             require_still_buffers(self.packing, inputs.start, tensors)
         if self.fixed_point or self.recipe.algorithm.is_robust:
@@ -119,7 +149,7 @@ def read_recipe(welcome: pb.Welcome) -> Recipe:
         return Recipe.model_validate(from_table(welcome.recipe))
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise FedstrideError(
+        raise SharedError(
             f"This worker does not understand the job's {key}. Give it the coordinator's version "
             "of fedstride."
         ) from None

@@ -1,13 +1,10 @@
 """The worker loop: take an order, fetch its global, train, return the update."""
 
-import copy
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from fedstride.common import files
-from fedstride.common.accounting import SPENT
 from fedstride.common.blobs import Blob
 from fedstride.common.errors import Halted
 from fedstride.common.logs import log
@@ -22,10 +19,10 @@ from fedstride.worker.link import Link
 from fedstride.worker.openings import Openings
 from fedstride.worker.orders import Order, Withdrawn
 from fedstride.worker.outbox import Outbox, Parcel
+from fedstride.worker.production import Production
 from fedstride.worker.store import GlobalStore
 from fedstride.worker.stride import Unstable
 from fedstride.worker.summand import Summand
-from fedstride.worker.supplies import Supplies
 from fedstride.worker.transfers import Transfers
 
 
@@ -42,7 +39,7 @@ class Worker:
         self._summand: Summand | None = None
         self._state, self.link, self._engage = state, link, engage
         self._globals = GlobalStore(state.globals)
-        self._outbox = Outbox(state.update)
+        self._outbox, self._openings = Outbox(state.update), Openings(state.openings)
         self._transfers = Transfers(identity, self._globals)
         self._engagement: Engagement | None = None
 
@@ -66,8 +63,8 @@ class Worker:
     def _wind_up(self, end: pb.End, *, stay: bool) -> None:
         self._transfers.close()
         self._engagement = self._summand = None
-        if not end.failure:  # or else the round may go on, and must not cost a budget twice
-            self._outbox.clear()
+        self._outbox.clear()  # after a failure, the site may mend its data
+        if not end.failure:
             files.write_file(self._state.done, b"")
         self.link.acknowledge_end()
         if end.failure and not stay:
@@ -88,7 +85,7 @@ class Worker:
     def _deliver(self, engagement: Engagement, order: Order) -> None:
         assignment, began = order.directive.assignment, time.monotonic()
         try:
-            parcel = self._guarded(engagement, self._parcel(engagement, order), order)
+            parcel = self._parcel(engagement, order)
             verdict = self._transfers.upload(parcel, order)
         except Unstable as refusal:
             refused = pb.Update(ticket=assignment.ticket, defect=str(refusal))
@@ -98,48 +95,27 @@ class Worker:
         except Withdrawn:
             log.info("round %d is over, or was changed", assignment.ticket.round)
             raise
+        if verdict.outcome == pb.Verdict.REJECTED:
+            self._outbox.clear()
+            self._summand = None
         _report(parcel.update, verdict, time.monotonic() - began)
 
     def _parcel(self, engagement: Engagement, order: Order) -> Parcel:
-        assignment = order.directive.assignment
-        work = copy.copy(assignment)
-        work.ticket.attempt = 0  # another attempt at the round wants the same update
-        key = Blob.of(
-            [engagement.digest.encode(), work.SerializeToString(deterministic=True)]
-        ).digest
-        if parcel := self._outbox.find(key):
-            parcel.update.ticket.CopyFrom(assignment.ticket)
-            return parcel
-        self._outbox.clear()
-        self._summand = None
-        supplies = Supplies(
-            self._globals, assignment, partial(self._transfers.download, order=order)
-        )
-        if not engagement.has_frozen:
-            engagement.load_frozen(self._transfers.download(engagement.frozen, order))
-        inputs, began = supplies.gather(engagement.packing, engagement.frozen), time.monotonic()
-        parcel = engagement.work(assignment, inputs, supplies.save, order.check)
-        self._outbox.put(key, parcel, time.monotonic() - began, durable=bool(engagement.cost))
-        return parcel
-
-    def _guarded(self, engagement: Engagement, parcel: Parcel, order: Order) -> Parcel:
-        """What may leave the site: nothing beyond its budget, and under masks only keys so far."""
-        ticket, guarantee = parcel.update.ticket, engagement.recipe.privacy.per_example
-        if parcel.tensors and guarantee:
-            assert engagement.cost
-            digest = Blob.of(parcel.tensors).digest
-            if not self._budget.spend(ticket.run, guarantee, engagement.cost, digest):
-                return Parcel(pb.Update(ticket=ticket, defect=SPENT), [])
-        if not (parcel.tensors and engagement.fixed_point):
-            return parcel
-        if not self._summand or self._summand.is_used or self._summand.ticket != ticket:
-            start = self._globals.path(Blob.from_proto(order.directive.assignment.start))
-            self._summand = Summand(parcel, start, engagement)
-        return self._summand.announcement()
+        """What leaves the site: the update or, under masks, only its keys so far."""
+        assignment, summand = order.directive.assignment, self._summand
+        if not summand or summand.is_used or summand.ticket != assignment.ticket:
+            self._summand = None
+            production = Production(engagement, order, self._globals, self._transfers)
+            parcel = production.parcel(self._outbox, self._budget, self._openings)
+            if not (parcel.tensors and engagement.fixed_point):
+                return parcel
+            start = self._globals.path(Blob.from_proto(assignment.start))
+            summand = self._summand = Summand(parcel, start, engagement)
+        return summand.announcement()
 
     def _answer(self, question: pb.Summing) -> Parcel:
         if self._summand and self._summand.can_answer(question):
-            return self._summand.answer(question, Openings(self._state.openings))
+            return self._summand.answer(question, self._openings)
         return Parcel(pb.Update(ticket=question.ticket, phase=question.phase, restarted=True), [])
 
 

@@ -9,6 +9,7 @@ from fedstride.common.blobs import Blob, Bytes, map_file
 from fedstride.proto import federation_pb2 as pb
 
 WORTH_SAVING = 2.0  # seconds of training; less is quicker to repeat after a crash than to write
+_PAID = "paid-"
 
 
 class Parcel(NamedTuple):
@@ -18,35 +19,52 @@ class Parcel(NamedTuple):
 
 
 class Outbox:
-    """An update is found by the digest of all that its making depended on."""
+    """An update is found by a key: the digest of what its making depended on.
+
+    One that has cost privacy is kept apart, and only the next such update replaces it.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = files.make_folder(folder)
         self._held: dict[str, Parcel] = {}
 
     def find(self, key: str) -> Parcel | None:
-        if key in self._held:
-            return self._held[key]
-        for report in self._folder.glob(f"{key}.*.report"):
+        return self._held.get(key) or self._read(key)
+
+    def put(self, key: str, parcel: Parcel, seconds: float) -> None:
+        self._held = {key: parcel}
+        if seconds >= WORTH_SAVING:
+            self._write(key, parcel)
+
+    def clear(self) -> None:
+        """Forget the update, unless it was paid for."""
+        self._held = {}
+        files.keep_only(self._folder, {path.name for path in self._folder.glob(f"{_PAID}*")})
+
+    def find_paid(self, pattern: str) -> Parcel | None:
+        """In the `pattern` of its key, * matches anything."""
+        return self._read(_PAID + pattern)
+
+    def put_paid(self, key: str, parcel: Parcel) -> None:
+        self._held = {}
+        files.keep_only(self._folder, set())
+        self._write(_PAID + key, parcel)
+        files.sync(*self._folder.iterdir(), self._folder)
+
+    def _read(self, pattern: str) -> Parcel | None:
+        for report in self._folder.glob(f"{pattern}.*.report"):
             tensors = report.with_suffix(".tensors")
             pieces: list[Bytes] = (
                 [report.read_bytes(), map_file(tensors)] if tensors.exists() else []
             )
             if pieces and Blob.of(pieces).digest == report.name.split(".")[1]:
-                return Parcel(pb.Update.FromString(report.read_bytes()), pieces[1:])
+                update = pb.Update.FromString(report.read_bytes())
+                return Parcel(update, pieces[1:] if update.examples and not update.defect else [])
         return None
 
-    def clear(self) -> None:
-        self._held = {}
-        files.keep_only(self._folder, set())
-
-    def put(self, key: str, parcel: Parcel, seconds: float, *, durable: bool) -> None:
-        self._held = {key: parcel}
-        if durable or seconds >= WORTH_SAVING:  # the digest in its name shows damage
-            report = parcel.update.SerializeToString()
-            name = f"{key}.{Blob.of([report, *parcel.tensors]).digest}"
-            for suffix, pieces in ((".tensors", parcel.tensors), (".report", [report])):
-                with files.open_private(self._folder / (name + suffix), "wb") as file:
-                    file.writelines(pieces)
-        if durable:
-            files.sync(*self._folder.iterdir(), self._folder)
+    def _write(self, key: str, parcel: Parcel) -> None:
+        report = parcel.update.SerializeToString()
+        name = f"{key}.{Blob.of([report, *parcel.tensors]).digest}"  # which shows damage
+        for suffix, pieces in ((".tensors", parcel.tensors), (".report", [report])):
+            with files.open_private(self._folder / (name + suffix), "wb") as file:
+                file.writelines(pieces)

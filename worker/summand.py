@@ -11,7 +11,7 @@ from fedstride.common.moves import shares
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.engagement import Engagement
 from fedstride.worker.masking import Masker, Unsafe
-from fedstride.worker.openings import Openings
+from fedstride.worker.openings import Openings, subjects_of
 from fedstride.worker.outbox import Parcel
 
 
@@ -21,6 +21,7 @@ class Summand:
         self.ticket = copy.copy(parcel.update.ticket)
         self._parcel, self._start, self._index = parcel, start, engagement.welcome.site.index
         self._fixed = engagement.fixed_point
+        self._subjects = subjects_of(self.ticket, start, parcel)
         self._masker = Masker(self._index, parcel.update.examples)
 
     @property
@@ -45,13 +46,15 @@ class Summand:
             if question.phase == pb.SHARE:
                 reply.shares.CopyFrom(self._masker.share(question.peers))
             elif question.phase == pb.MASK:
+                # Once it is sent, the others can open the sum without this worker's consent.
+                openings.check(self._subjects, set(question.inbox.shares))
                 hiding, update = self._masker.masks(question.inbox), self._parcel.tensors
                 tensors = _Afresh(
                     partial(self._fixed.encode, self._start, update, self._share(), hiding)
                 )
             else:
                 revealed = self._masker.reveal(set(question.survivors))
-                openings.record(self._subjects(), set(question.survivors))
+                openings.record(self._subjects, set(question.survivors))
                 reply.shares.CopyFrom(revealed)
         except Unsafe as refusal:
             reply.defect = str(refusal)
@@ -61,11 +64,6 @@ class Summand:
         assert self._masker.peers is not None
         examples = {peer.index: peer.examples for peer in self._masker.peers.peers}
         return shares(examples)[self._index]
-
-    def _subjects(self) -> list[str]:
-        """The round; and its global, which a rollback or a new run could start from again."""
-        ticket, digest = self.ticket, self._start.name
-        return [f"{ticket.run} {ticket.lineage} {ticket.round}", f"{ticket.round} {digest}"]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,13 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from fedstride.common.address import Address
+from fedstride.common.credentials import key_to_pem, new_key
+from fedstride.coordinator.federation import invite
+from fedstride.coordinator.layout import CoordinatorState
+from fedstride.simulator.staging import stage
 from tests.support.faults import die, replace
 from tests.support.federation import TASKS, Federation
 
@@ -84,6 +90,29 @@ def test_a_state_folder_is_for_real_workers_or_for_simulated_ones(fed, tmp_path)
         real.simulate().fails("holds a run with real workers")
 
 
+def test_a_cluster_is_sent_no_secret_under_any_name(tmp_path):
+    job, target, key = tmp_path / "job", tmp_path / "target", new_key()
+    line = invite(CoordinatorState(job / "runs/[old]"), "a", Address.parse("127.0.0.1:1"), 1)
+    contents = {
+        "task.py": b"",
+        "runs/rows.csv": b"0,1",
+        "notes.md": b"An invitation starts with fedstride1-, and holds a PRIVATE KEY.",
+        ".gitignore": b"*.csv",
+        "runs/mail.txt": f"Hello,\n{line[:6]}\n{line[6:]}".encode("utf-16"),
+        "runs/a": line.encode(),
+        "b.json": json.dumps(key_to_pem(key)).encode(),
+        "c.bin": key.private_bytes(Encoding.DER, PrivateFormat.PKCS8, NoEncryption()),
+    }
+    for name, content in contents.items():
+        (job / name).write_bytes(content)
+    (job / "link").symlink_to(job / "runs/[old]/authority.json")
+    (job / "runs/loop").symlink_to(job)
+    target.mkdir()
+    stage(job, target, job / "state")
+    sent = {str(path.relative_to(target)) for path in target.rglob("*")}
+    assert sent == {"task.py", "notes.md", "runs", "runs/rows.csv"}
+
+
 ON_TWO_NODES = """
 ip link set lo up
 {python} -c '
@@ -105,6 +134,7 @@ class Noting(Net):
         import ray
         if ray.is_initialized():
             (Path({nodes!r}) / ray.get_runtime_context().get_node_id()).touch()
+            assert not Path("other").exists()
         assert site.data.read_text() == str(site.index)
         return super().train_data(site)
 """
@@ -127,6 +157,8 @@ def test_a_ray_cluster_of_two_nodes_gives_the_same_result(tmp_path, tmp_path_fac
             for index in range(5):
                 (fed.folder / f"{index}.txt").write_text(str(index))
         local.simulate("--processes=1").succeeds()
+    (remote.folder / ".gitignore").write_text("*.txt")
+    invite(CoordinatorState(remote.folder / "other"), "a", Address.parse(remote.advertised), 1)
     scratch = Path(tempfile.mkdtemp())  # short, for the sake of Ray's socket names
     environment = {"HOME": str(home), "RAY_TMPDIR": str(scratch), "RAY_USAGE_STATS_ENABLED": "0"}
     try:

@@ -15,6 +15,7 @@ from fedstride.common.errors import FedstrideError, TaskError, describe, requiri
 from fedstride.common.logs import log
 from fedstride.simulator.crew import Crew
 from fedstride.simulator.player import Answer, Cast, Part, Player
+from fedstride.simulator.staging import stage
 from fedstride.worker.steering import Inputs
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -29,9 +30,9 @@ class RayCrew(Crew, AbstractContextManager["RayCrew"]):
     def __init__(self, cast: Cast, state: Path, address: str, most: int) -> None:
         self._folder = cast.folder.resolve()
         self._cast = replace(cast, folder=Path())  # Ray starts each player in a copy of the folder
-        inside = state.resolve().is_relative_to(self._folder)
-        excluded = [f"/{state.resolve().relative_to(self._folder)}"] if inside else []
-        shipped = {"working_dir": str(self._folder), "excludes": [*excluded, ".?*", "*.invite"]}
+        self._upload = tempfile.TemporaryDirectory(prefix="fedstride-")
+        stage(self._folder, Path(self._upload.name), state)
+        shipped = {"working_dir": self._upload.name}
         try:
             ray.init(address, runtime_env=shipped, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError, RayError) as error:
@@ -47,6 +48,7 @@ class RayCrew(Crew, AbstractContextManager["RayCrew"]):
 
     def __exit__(self, *_: object) -> None:
         ray.shutdown()
+        self._upload.cleanup()
 
     def engage(self, welcome: bytes) -> None:
         remote: Any = ray.remote(_RemotePlayer)
@@ -71,7 +73,9 @@ class RayCrew(Crew, AbstractContextManager["RayCrew"]):
     def send(self, player: int, part: Part) -> None:
         site = part.site
         if site.data and site.data.resolve().is_relative_to(self._folder):
-            site = replace(site, data=site.data.resolve().relative_to(self._folder))
+            inside = site.data.resolve().relative_to(self._folder)
+            is_shipped = Path(self._upload.name, inside).exists()
+            site = replace(site, data=inside if is_shipped else site.data.resolve())
         stored = {path.name: self._stored[path] for path in _files(part)}
         call = self._players[player].play.remote(part._replace(site=site), stored)
         self._pending[call] = player, part

@@ -14,6 +14,7 @@ import fedstride
 from fedstride.common import chance
 from fedstride.common.accounting import calibrate
 from fedstride.common.blobs import Blob
+from fedstride.common.devices import DeviceChoice
 from fedstride.common.job import Recipe
 from fedstride.common.privacy_settings import Guarantee
 from fedstride.common.site import Site
@@ -54,7 +55,7 @@ def step(tmp_path, monkeypatch):
             recipe=to_table(recipe), manifest=weights.manifest.to_proto(), rounds=1
         )
         welcome.frozen.CopyFrom(Blob.of(weights.pack(weights.manifest.frozen)).to_proto())
-        engagement = TaskEngagement(welcome, task, torch.device("cpu"))
+        engagement = TaskEngagement(welcome, task, DeviceChoice("cpu"))
         engagement.take_site(Site("a", data, 0, 1))
         assignment = pb.Assignment(ticket=pb.Ticket(round=1), train=True, evaluate=evaluate)
         parcel = engagement.work(assignment, Inputs(tmp_path / "start"), None, lambda: None)

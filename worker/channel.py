@@ -6,7 +6,7 @@ import grpc
 
 from fedstride.common.address import Address
 from fedstride.common.credentials import Credential
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import SharedError
 from fedstride.common.keepalive import keepalive_options
 
 DEFAULT_LEASE = 30.0
@@ -64,7 +64,7 @@ class PermanentErrors:
                     self._in_a_row += 1
                     if self._in_a_row < TRIES:
                         return True
-                    raise FedstrideError(
+                    raise SharedError(
                         f"{self._call} failed {TRIES} times with {code.name}: "
                         f"{error.details()!r:.300}. {advice}"
                     ) from None

@@ -63,7 +63,7 @@ class PrivateTrainer(Trainer):
 
     @users_code()
     def _descend(self, batches: Iterable[Any], steering: Steering) -> tuple[float, float]:
-        parameters = [each for each in self._model.parameters() if each.requires_grad]
+        parameters = self._weights.trainable()
         optimizer = self._task.optimizer(parameters, self._recipe.local.lr)
         slow_down(optimizer, steering.pace)
         # Whoever knew the draws of dropout or augmentation could tell which row each example had.

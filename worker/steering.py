@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedstride.common.algorithm import Algorithm, LocalRound, widened
 from fedstride.common.blobs import Bytes, map_file
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import SharedError
 from fedstride.common.weights import Weights, as_bytes, unpack
 from fedstride.proto import federation_pb2 as pb
 
@@ -115,7 +115,7 @@ class Steering:
         self._flags, weights = flags, self._weights
         for spec in weights.manifest.frozen.tensors:
             if any(weights[name].requires_grad for name in spec.names):
-                raise FedstrideError(
+                raise SharedError(
                     f"The parameter {spec.name} was unfrozen, but the run began with it frozen, so "
                     "it does not travel. Start a new run with it trainable in the task's model(), "
                     "or in the model given to save_weights, and freeze it in the training code."

@@ -11,7 +11,7 @@ import grpc
 
 from fedstride.common import limits
 from fedstride.common.blobs import Blob, Bytes, Tally, regroup
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import SharedError
 from fedstride.common.framing import SERVICE, frame, reader
 from fedstride.common.logs import log
 from fedstride.proto import federation_pb2 as pb
@@ -63,7 +63,7 @@ class Transfers:
             if verdict.outcome != pb.Verdict.RESEND:
                 break
         else:
-            raise FedstrideError(
+            raise SharedError(
                 f"The update arrived damaged {TRIES} times. Check this host's memory and disk, "
                 "and the coordinator's."
             )

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from fedstride.common import files, state
 from fedstride.common.accounting import Ledger, Mechanism
+from fedstride.common.logs import log
 from fedstride.common.privacy_settings import Guarantee
 
 
@@ -33,12 +34,16 @@ class Budget:
         is_within_limit = not self._limit or record.total.is_within(self._limit)
         return is_within_limit and record.of(run).is_within(job)
 
-    def spend(self, run: str, cost: tuple[Mechanism, int], digest: str) -> None:
-        """Charge for an update, durably, before anything that depends on it leaves."""
+    def spend(self, run: str, job: Guarantee, cost: tuple[Mechanism, int], digest: str) -> bool:
+        """Charge for an update, durably, before it leaves. False if a limit forbids it."""
+        if not self.allows(run, job, cost):
+            return False
         record = self._read().plus(run, cost)
         record.last = digest
         files.write_record(self._path, record)
         state.remember(self._path)
+        log.info("epsilon %.3g of %g is spent", record.of(run).epsilon(job.delta), job.epsilon)
+        return True
 
     def has_paid_for(self, digest: str) -> bool:
         return self._read().last == digest

@@ -7,7 +7,6 @@ from functools import cached_property, partial
 
 from fedstride.common.accounting import SPENT, Mechanism
 from fedstride.common.blobs import Blob, map_file
-from fedstride.common.logs import log
 from fedstride.common.moves import lengths
 from fedstride.common.privacy_settings import Guarantee
 from fedstride.proto import federation_pb2 as pb
@@ -96,10 +95,8 @@ class Production:
             return spent
         if (trained := self._train()).tensors:
             outbox.put_paid(key, trained)
-        budget.spend(ticket.run, cost, Blob.of(trained.tensors).digest)
-        epsilon = budget.epsilon(ticket.run, guarantee.delta)
-        log.info("epsilon %.3g of %g is spent", epsilon, guarantee.epsilon)
-        return self._encode(trained)
+        is_paid = budget.spend(ticket.run, guarantee, cost, Blob.of(trained.tensors).digest)
+        return self._encode(trained) if is_paid else spent
 
     @cached_property
     def _inputs(self) -> Inputs:

@@ -1,6 +1,5 @@
-"""A task that tunes a pretrained language model on each site's text, through LoRA adapters."""
+"""A task that tunes a pretrained language model on each site's text or chats, through LoRA."""
 
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,12 @@ from torch.utils.data import TensorDataset
 from fedstride.common.errors import FedstrideError, requiring_extra
 from fedstride.common.site import Site
 from fedstride.common.task import Task
+from fedstride.lora.blocks import UNSCORED, Blocks
+from fedstride.lora.records import SUFFIXES, Record, looks_like_json, read_records
 
 with requiring_extra("lora"):
     import peft
     import transformers
-
-_PIECE = 1 << 16  # characters tokenised at once; a tokenizer needs over 100 bytes for each
 
 
 class Lora(Task):
@@ -58,7 +57,7 @@ class Lora(Task):
         )
 
     def text(self, site: Site) -> str:
-        """All that the site has. The end of it is held out."""
+        """All that the site has, as plain text or JSON records. The end of it is held out."""
         if not (site.data and site.data.is_file()):
             raise FedstrideError(
                 f"{site.name} needs a text file. Name it with --data, or in the job's workers.data."
@@ -92,9 +91,13 @@ class Lora(Task):
         return self._blocks(self._split(site)[1])
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """The mean of each block's own mean, so that a score does not depend on the batch size."""
         tokens, following = batch
         logits = model(input_ids=tokens, use_cache=False).logits
-        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), following.flatten())
+        losses = nn.functional.cross_entropy(
+            logits.flatten(0, 1).float(), following.flatten(), reduction="none"
+        )
+        return torch.mean(losses.view_as(following).sum(1) / (following != UNSCORED).sum(1))
 
     def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, lr)
@@ -103,23 +106,17 @@ class Lora(Task):
         # By default peft would ask the hub whether the frozen embeddings had been resized.
         model.save_pretrained(folder, save_embedding_layers=False)
 
-    def _split(self, site: Site) -> tuple[str, str]:
+    def _split(self, site: Site) -> tuple[str | list[Record], str | list[Record]]:
         text = self.text(site)
-        cut = len(text) - round(self.held_out * len(text))
-        return text[:cut], text[cut:]
+        is_the_file = type(self).text is Lora.text
+        is_named_json = is_the_file and site.data and site.data.suffix.lower() in SUFFIXES
+        data = read_records(text) if is_named_json or looks_like_json(text) else text
+        cut = len(data) - round(self.held_out * len(data))
+        return data[:cut], data[cut:]
 
-    def _blocks(self, text: str) -> TensorDataset:
-        """Whole blocks of `context` tokens, each beside the tokens that follow them."""
-        tokenizer = _tokenizer(self.base, self.revision)
-        encoded = (
-            tokenizer.encode(piece, add_special_tokens=False, verbose=False)
-            for piece in _pieces(text)
-        )
-        tokens = torch.cat([torch.tensor(each, dtype=torch.long) for each in encoded])
-        end = max(len(tokens) - 1, 0) // self.context * self.context
-        return TensorDataset(
-            tokens[:end].view(-1, self.context), tokens[1 : end + 1].view(-1, self.context)
-        )
+    def _blocks(self, data: str | list[Record]) -> TensorDataset:
+        blocks = Blocks(_tokenizer(self.base, self.revision), self.context)
+        return blocks.of_text(data) if isinstance(data, str) else blocks.of_records(data)
 
 
 @cache  # for all the sites of a simulation
@@ -127,13 +124,3 @@ def _tokenizer(base: str, revision: str | None) -> Any:
     return transformers.AutoTokenizer.from_pretrained(
         base, revision=revision, trust_remote_code=False
     )
-
-
-def _pieces(text: str) -> Iterator[str]:
-    """Cut where a line ends, if one does, so that no token is split."""
-    start = 0
-    while len(text) - start > _PIECE:
-        stop = text.rfind("\n", start, start + _PIECE) + 1 or start + _PIECE
-        yield text[start:stop]
-        start = stop
-    yield text[start:]

@@ -1,13 +1,27 @@
 """Federates a Hugging Face trainer: `Trainer(..., callbacks=[Join(...)])`."""
 
-from collections.abc import Sized
+import sys
+import traceback
+from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from fedstride.common.errors import requiring_extra
+from fedstride.joining.loaders import batch_size, length
 from fedstride.joining.turns import Turns
 
 with requiring_extra("huggingface"):
-    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+    from transformers import (
+        Trainer,
+        TrainerCallback,
+        TrainerControl,
+        TrainerState,
+        TrainingArguments,
+    )
+    from transformers.trainer_pt_utils import find_batch_size
+
+_KEY = "fedstride"  # in a checkpoint's trainer_state.json
 
 
 class Join(TrainerCallback):
@@ -16,39 +30,80 @@ class Join(TrainerCallback):
     def __init__(self, **options: Any) -> None:
         self._options = options
         self._turns: Turns | None = None
+        self._trainer: Any = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        loader, self._logged = given["train_dataloader"], state.global_step
+        if (trainer := _calling_trainer()) is not self._trainer:
+            self._trainer = trainer
+            trainer.training_step = partial(self._train_batch, trainer.training_step)
+        self._loader, accumulation = given["train_dataloader"], args.gradient_accumulation_steps
+        batches = length(self._loader)
+        self._index, self._loads_best = 0, args.load_best_model_at_end
+        if batches and not args.ignore_data_skip:
+            self._index = state.global_step % -(-batches // accumulation) * accumulation
+        self._shares: list[tuple[Tensor, int]] = []
         self._turns = Turns(
             given["model"],
             given["optimizer"],
-            loader,
-            args.gradient_accumulation_steps,
-            len(loader) if isinstance(loader.dataset, Sized) else 0,
-            self._options,
+            [self._loader],
+            accumulation,
+            batches,
+            **self._options,
         )
-        control.should_training_stop |= not self._turns.round
+        self._turns.begin(_callbacks(state).get(_KEY, {}))
+        self._follow(args, state, control)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        assert self._turns
-        self._turns.count_step()
-        control.should_log |= self._turns.is_due  # only a log tells a callback the loss
-
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
-    ) -> None:
         """Before the trainer evaluates and saves, so that it does so with the new global."""
-        if self._turns and "loss" in given["logs"] and state.global_step > self._logged:
-            self._turns.report(given["logs"]["loss"], state.global_step - self._logged)
-            self._logged = state.global_step
-            self._turns.turn_if_due()
-            control.should_training_stop |= not self._turns.round
+        assert self._turns
+        if self._shares:
+            self._turns.report(*map(sum, zip(*self._shares, strict=True)))
+            self._shares = []
+        self._turns.count_step()
+        self._turns.turn_if_due()
+        self._follow(args, state, control)
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._index = 0
+
+    def on_train_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         assert self._turns
         self._turns.end()
-        self._turns = None
+        self._turns, args.load_best_model_at_end = None, self._loads_best
+
+    def _follow(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl
+    ) -> None:
+        """Tells the trainer where the job stands."""
+        assert self._turns
+        _callbacks(state)[_KEY] = self._turns.progress
+        if not self._turns.round:  # no checkpoint may replace the final model
+            control.should_training_stop, args.load_best_model_at_end = True, False
+
+    def _train_batch(
+        self, step: Any, model: Any, inputs: Any, num_items_in_batch: Any = None
+    ) -> Any:
+        """Stands in for the trainer's `training_step`, and reports the loss that it returns."""
+        examples = batch_size(self._loader, self._index) or find_batch_size(inputs) or 1
+        loss = step(model, inputs, num_items_in_batch)
+        self._index += 1
+        if num_items_in_batch is not None and self._turns:  # these add up to the step's mean
+            self._shares.append((loss, examples))
+        elif self._turns:  # it comes divided
+            self._turns.report(loss * self._trainer.current_gradient_accumulation_steps, examples)
+        return loss
+
+
+def _calling_trainer() -> Any:
+    """A callback is not given it, and only it knows each batch's loss; its logs hold means."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(owner for owner in owners if isinstance(owner, Trainer))
+
+
+def _callbacks(state: TrainerState) -> Any:
+    """What each callback keeps in a checkpoint, by name."""
+    return state.stateful_callbacks

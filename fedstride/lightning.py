@@ -1,13 +1,22 @@
 """Federates a Lightning trainer: `Trainer(max_epochs=-1, callbacks=[Join(...)])`."""
 
-from collections.abc import Mapping
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from torch.optim.lr_scheduler import OneCycleLR
+
 from fedstride.common.errors import requiring_extra
+from fedstride.joining.loaders import batch_size
 from fedstride.joining.turns import Turns
 
 with requiring_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.utilities import CombinedLoader
+    from lightning.pytorch.utilities.data import extract_batch_size
+    from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 
 class Join(Callback):
@@ -16,31 +25,53 @@ class Join(Callback):
     def __init__(self, **options: Any) -> None:
         self._options = options
         self._turns: Turns | None = None
+        self._resumed: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._turns.progress if self._turns else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._resumed = state_dict
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._step = trainer.global_step
+        self._step, self._loaders = trainer.global_step, _loaders(trainer)
         self._turns = Turns(
             module,
             trainer.optimizers[-1],
-            trainer.train_dataloader,
+            self._loaders,
             trainer.accumulate_grad_batches,
             trainer.num_training_batches,
-            self._options,
+            **self._options,
         )
+        with _obeying_sigterm(trainer):
+            self._turns.begin(self._resumed)
+        self._resumed = {}
         trainer.should_stop |= not self._turns.round
 
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._loaders = _loaders(trainer)  # they may have been reloaded
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """Holds a cycle at its last rate, since a job may repeat rounds or be given more."""
+        for config in trainer.lr_scheduler_configs:
+            if isinstance(cycle := config.scheduler, OneCycleLR):
+                cycle.last_epoch = min(cycle.last_epoch, cycle.total_steps - 2)
+
     def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any, **__: Any
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         """Before the epoch's validation and checkpoint, so that those are of the new global."""
         assert self._turns
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if loss is not None:
-            self._turns.report(loss * trainer.accumulate_grad_batches)  # it comes divided
+        if loss is not None:  # it comes divided
+            examples = self._examples(batch, batch_idx)
+            self._turns.report(loss * trainer.accumulate_grad_batches, examples)
         if trainer.global_step != self._step:
             self._step = trainer.global_step
             self._turns.count_step()
-            self._turns.turn_if_due()
+        if self._turns.is_due:
+            with _obeying_sigterm(trainer):
+                self._turns.turn_if_due()
         trainer.should_stop |= not self._turns.round
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
@@ -51,3 +82,37 @@ class Join(Callback):
     def on_exception(self, *_: Any, **__: Any) -> None:
         if self._turns:
             self._turns.leave()
+
+    def _examples(self, batch: Any, index: int) -> int:
+        if all(sizes := [batch_size(loader, index) for loader in self._loaders]):
+            return sum(filter(None, sizes))
+        with suppress(MisconfigurationException):  # it holds no tensor
+            return extract_batch_size(batch)
+        return 1
+
+
+def _loaders(trainer: Trainer) -> list[Any]:
+    return CombinedLoader(trainer.train_dataloader).flattened
+
+
+@contextmanager
+def _obeying_sigterm(trainer: Trainer) -> Iterator[None]:
+    """Lightning only notes the signal, and looks after each batch. While we wait, none comes."""
+
+    def stop(*given: Any) -> None:
+        # Among ranks, Lightning's handler would wait for the others, who are waiting for us.
+        if callable(previous) and trainer.world_size == 1:
+            previous(*given)
+        raise SIGTERMException
+
+    if threading.current_thread() is not threading.main_thread():  # nor has Lightning a handler
+        yield
+        return
+    previous = signal.getsignal(signal.SIGTERM)
+    try:
+        signal.signal(signal.SIGTERM, stop)
+        if trainer.received_sigterm:
+            raise SIGTERMException
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

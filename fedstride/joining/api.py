@@ -49,20 +49,32 @@ def join(
     `fedstride worker`, and likewise default to FEDSTRIDE_STATE and so on.
     """
     script = Script(model, optimizer, examples, steps, evaluate, test_examples)
+    return start(script, membership_of(state, invite, coordinator, require_secure_aggregation))
+
+
+def membership_of(
+    state: str | os.PathLike[str] | None = None,
+    invite: str | os.PathLike[str] | None = None,
+    coordinator: str | None = None,
+    require_secure_aggregation: bool = False,
+) -> Membership:
     folder, invitation = _option("STATE", state), _option("INVITE", invite)
     if not folder:
         raise FedstrideError(
             'join needs a folder for this site\'s state. Pass state="DIR", or set FEDSTRIDE_STATE.'
         )
-    address, path = _option("COORDINATOR", coordinator), _path(folder)
-    membership = Membership(
-        WorkerState(path),
+    address = _option("COORDINATOR", coordinator)
+    return Membership(
+        WorkerState(_path(folder)),
         partial(read_invitation, _path(invitation) if invitation else None),
         Address.parse(address) if address else None,
         _demands(require_secure_aggregation),
     )
+
+
+def start(script: Script, membership: Membership) -> Generator[Round, None, None]:
     # As when a notebook's cell is run again. The folder's lock does not keep out its own process.
-    if earlier := _loops.get(path):
+    if earlier := _loops.get(path := membership.state.path):
         earlier.close()
     loop = _loops[path] = _rounds(script, membership)
     return loop

@@ -62,7 +62,7 @@ def test_each_block_of_a_text_starts_as_the_tokenizer_does(tmp_path):
     [
         {"messages": chat("a b", "c")},
         {"messages": chat([{"type": "text", "text": "a b"}], "c", "unanswered")},
-        {"conversations": chat("a b", "c", keys=("from", "value"), roles=("human", "gpt"))},
+        {"conversations": chat("a b", "c", keys=("from", "value"), roles=("Human ", "gpt"))},
         {"prompt": "a b", "completion": "c"},
         {"prompt": chat("a b"), "completion": chat("", "c")[1:]},
         {"instruction": "a", "input": "b", "output": "c", "text": "h"},

@@ -97,7 +97,7 @@ def _messages(turns: Any) -> list[dict[str, Any]]:
         raise ValueError("its messages are not a list of objects")
     messages = []
     for number, turn in enumerate(turns, 1):
-        role = str(turn.get("role", turn.get("from"))).lower()
+        role = str(turn.get("role", turn.get("from"))).strip().lower()
         if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
             raise ValueError(f"message {number} needs a role: system, user, assistant or tool")
         content = turn.get("content", turn.get("value"))

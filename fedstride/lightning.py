@@ -87,12 +87,12 @@ class Join(Callback):
         if all(sizes := [batch_size(loader, index) for loader in self._loaders]):
             return sum(filter(None, sizes))
         with suppress(MisconfigurationException):  # it holds no tensor
-            return extract_batch_size(batch)
+            return int(extract_batch_size(batch))
         return 1
 
 
 def _loaders(trainer: Trainer) -> list[Any]:
-    return CombinedLoader(trainer.train_dataloader).flattened
+    return list(CombinedLoader(trainer.train_dataloader).flattened)
 
 
 @contextmanager

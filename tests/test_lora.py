@@ -47,7 +47,7 @@ def tuned(tmp_path_factory):
         settings = {
             "task": f"{__name__}:Altered",
             "rounds": 2,
-            "workers": f'{{count = 2, data = ["{plays}", "{plays}"]}}',
+            "workers": f'{{count = 2, quorum = 2, data = ["{plays}", "{plays}"]}}',
             "options": "{context = 8, held_out = 0.25}",
             "local.steps": 1,
         }

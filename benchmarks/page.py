@@ -13,7 +13,7 @@ from benchmarks.report import table
 from fedstride.common import files
 from fedstride.common.blobs import Blob
 from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.progress import Checkpoint, Progress
+from fedstride.coordinator.run_state import Checkpoint, ModelState, RunState
 
 CASES = [(40, 4, 4), (5000, 10_000, 100), (50, 10_000, 10_000)]
 """Rounds, sites, and sites chosen in each round."""
@@ -22,10 +22,13 @@ CASES = [(40, 4, 4), (5000, 10_000, 100), (50, 10_000, 10_000)]
 def make_up(folder: Path, rounds: int, sites: int, per_round: int) -> None:
     state, draw = CoordinatorState(folder), random.Random(0)
     state.create()
-    job = {"task": "task.py:Task", "rounds": rounds, "workers": {"count": sites}}
+    job = {"task": "task.py:Task", "rounds": rounds, "workers": {"count": sites}, "privacy": {}}
     blob = Blob(digest="0" * 32, size=0)
     head = Checkpoint(round=rounds, blob=blob)
-    files.write_record(state.progress, Progress(run="", job=job, frozen=blob, checkpoints=[head]))
+    files.write_record(
+        state.progress,
+        RunState(run="", job=job, model=ModelState(manifest=blob, frozen=blob, checkpoints=[head])),
+    )
     with state.metrics.open("w") as metrics, state.site_metrics.open("w") as site_metrics:
         for number in range(1, rounds + 1):
             names = [f"site-{index}" for index in draw.sample(range(sites), per_round)]

@@ -1,16 +1,28 @@
 """Turns a task's Dataset or DataLoader into batches on the device."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any, cast
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import partial
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
+from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, TensorDataset
 
 from fedstride.common.devices import to_device
 from fedstride.common.errors import FedstrideError
 from fedstride.common.task import Data
+
+Counted: TypeAlias = tuple[Any, int]
+"""A batch, and its number of examples."""
+_SHUFFLING = (
+    torch_data.RandomSampler,
+    torch_data.SubsetRandomSampler,
+    torch_data.WeightedRandomSampler,
+)
 
 
 class Batches:
@@ -35,24 +47,45 @@ class Batches:
                 f"sites are weighted by their size. This {type(dataset).__name__} has no length."
             )
         self._device = device
-        self._batches: Iterable[Any]
+        self._batches: _Rows | DataLoader[Any]
         self.examples = len(dataset)
+        self.is_shuffled = False
         if isinstance(data, DataLoader):
             self.examples = _examples_drawn(data)
-            self._batches = _without_lone_example(data) if no_lone_example else data
+            self.is_shuffled = isinstance(_sampler(data), _SHUFFLING)
+            self._batches = _counting(_without_lone_example(data) if no_lone_example else data)
         elif isinstance(data, IterableDataset):
-            self._batches = DataLoader(data, batch_size)
+            self._batches = _counting(DataLoader(data, batch_size))
         else:
-            order = _Order(self.examples, batch_size, shuffle, no_lone_example)
-            self._batches = _Rows.of(data, order) or DataLoader(data, batch_sampler=order)
+            order, self.is_shuffled = (
+                _Order(self.examples, batch_size, shuffle, no_lone_example),
+                shuffle,
+            )
+            self._batches = _Rows.of(data, order) or _counting(
+                DataLoader(data, batch_sampler=order)
+            )
+        sampler = getattr(self._batches, "batch_sampler", None)
+        self._draws = sampler if isinstance(sampler, _Draws) else None
+        self.can_skip = self._draws is not None
+        """Whether batches can be passed over without being read."""
 
     def __len__(self) -> int:
-        return len(cast(Sized, self._batches))
+        return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _ in self.counted())
+
+    def counted(self, skip: int = 0) -> Iterator[Counted]:
+        """An epoch, without its first `skip` batches."""
+        batches: Iterator[Counted]
+        if draws := self._draws:
+            draws.skip = skip
+            batches = ((batch, draws.sizes.popleft()) for batch in self._batches)
+        else:
+            batches = itertools.islice(self._batches, skip, None)
         if self._device.type == "cpu":
-            return iter(self._batches)
-        return (_move(batch, self._device) for batch in self._batches)
+            return batches
+        return ((_move(batch, self._device), count) for batch, count in batches)
 
     def forget(self) -> None:
         """Drop what a DataLoader carries between epochs, which a restart would lose too."""
@@ -63,13 +96,54 @@ class Batches:
                     generator.manual_seed(int(torch.randint(2**62, ())))
 
 
-def count_examples(batch: Any) -> int:
-    """The length of the batch's first tensor; 0 if it has none."""
-    if isinstance(batch, Tensor):
-        return batch.shape[0] if batch.ndim else 0
+class _Draws:
+    """A batch sampler that notes the size of each batch that it draws."""
+
+    def __init__(self, batches: Iterable[list[int]]) -> None:
+        self._batches, self.sampler = batches, getattr(batches, "sampler", None)
+        self.sizes: deque[int] = deque()
+        self.skip = 0
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self._batches))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.sizes.clear()
+        return map(self._note, itertools.islice(self._batches, self.skip, None))
+
+    def _note(self, indices: list[int]) -> list[int]:
+        self.sizes.append(len(indices))
+        return indices
+
+
+def _counting(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A copy that counts each batch's examples, whatever its collate_fn makes of them."""
+    loader, batches = copy.copy(loader), loader.batch_sampler
+    if batches is None or isinstance(loader.dataset, IterableDataset):
+        count = _leading_length if batches is None else len
+        loader.collate_fn = partial(_collate_counted, loader.collate_fn, count)
+    else:
+        vars(loader)["batch_sampler"] = _Draws(batches)  # DataLoader forbids plain assignment
+    return loader
+
+
+def _collate_counted(
+    collate: Callable[[Any], Any], count: Callable[[Any], int], items: Any
+) -> Counted:
+    examples = count(items) or 1
+    return collate(items), examples
+
+
+def _leading_length(batch: Any) -> int:
+    """Of a batch that the dataset has made itself, so that no loader can count it."""
+    if hasattr(batch, "shape"):
+        return batch.shape[0] if batch.shape else 0
     if isinstance(batch, (tuple, list)):
-        return next(filter(None, map(count_examples, batch)), 0)
-    return count_examples(list(batch.values())) if isinstance(batch, Mapping) else 0
+        return next(filter(None, map(_leading_length, batch)), 0)
+    return _leading_length(list(batch.values())) if isinstance(batch, Mapping) else 0
 
 
 class _Order:
@@ -110,10 +184,11 @@ class _Rows:
     def __len__(self) -> int:
         return len(self._order)
 
-    def __iter__(self) -> Iterator[list[Tensor]]:
+    def __iter__(self) -> Iterator[Counted]:
         for indices in self._order.tensors():
             rows = indices if self._rows is None else self._rows[indices]
-            yield [column.index_select(0, rows.to(column.device)) for column in self._columns]
+            batch = [column.index_select(0, rows.to(column.device)) for column in self._columns]
+            yield batch, len(rows)
 
 
 class _JoinLast:
@@ -139,7 +214,7 @@ def _without_lone_example(loader: DataLoader[Any]) -> DataLoader[Any]:
     if batches.drop_last or drawn == 1 or drawn % batches.batch_size != 1:
         return loader
     loader = copy.copy(loader)
-    vars(loader)["batch_sampler"] = _JoinLast(batches)  # DataLoader forbids plain assignment
+    vars(loader)["batch_sampler"] = _JoinLast(batches)
     return loader
 
 

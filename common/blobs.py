@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
+from weakref import WeakValueDictionary
 
 import xxhash
 
@@ -18,6 +19,7 @@ from fedstride.proto import federation_pb2 as pb
 CHUNK = 1 << 20
 DIGEST = re.compile("[0-9a-f]{32}")
 Bytes: TypeAlias = bytes | memoryview
+_maps: WeakValueDictionary[Path, memoryview] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -138,3 +140,10 @@ def map_file(path: Path) -> memoryview:
         return memoryview(bytearray())
     with path.open("rb") as file:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+def shared_map(path: Path) -> memoryview:
+    """One mapping of a blob for all who read it at once. Keep it for as long as you do."""
+    if (data := _maps.get(path)) is None:
+        data = _maps[path] = map_file(path)
+    return data

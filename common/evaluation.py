@@ -1,33 +1,39 @@
 """Scores a model, at a site or on the coordinator."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from fedstride.common.batches import count_examples
+from fedstride.common.batches import Counted
 from fedstride.common.errors import TaskError
 from fedstride.common.task import Task
 
 
+class Evaluation(NamedTuple):
+    means: dict[str, float]
+    """NaN where every batch was."""
+    examples: int
+    scored_examples: dict[str, int]
+    """Of each mean that covers fewer than all."""
+
+
 @torch.no_grad()
-def evaluate(task: Task, model: torch.nn.Module, batches: Iterable[Any]) -> dict[str, float]:
+def evaluate(task: Task, model: torch.nn.Module, batches: Iterable[Counted]) -> Evaluation:
+    """Each score's mean over the examples. A batch that gives NaN is left out of that score."""
     model.eval()
-    return weighted_means(
-        (_numbers(task.metrics(model, batch)), count_examples(batch) or 1) for batch in batches
-    )
-
-
-def weighted_means(scores: Iterable[tuple[Mapping[str, float], int]]) -> dict[str, float]:
-    """Each score's mean over the batches or sites that report it, weighted by their examples."""
     sums: dict[str, float] = defaultdict(float)
-    weights: dict[str, int] = defaultdict(int)
-    for values, examples in scores:
-        for name, value in values.items():
-            sums[name] += value * examples
-            weights[name] += examples
-    return {name: sums[name] / weights[name] for name in sorted(sums) if weights[name]}
+    counts: Counter[str] = Counter()
+    total = 0
+    for batch, examples in batches:
+        total += examples
+        for name, value in _numbers(task.metrics(model, batch)).items():
+            sums[name] += 0.0 if math.isnan(value) else value * examples
+            counts[name] += 0 if math.isnan(value) else examples
+    means = {name: sums[name] / counts[name] if counts[name] else math.nan for name in sorted(sums)}
+    return Evaluation(means, total, {name: n for name, n in counts.items() if n != total})
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

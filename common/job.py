@@ -9,6 +9,7 @@ from fedstride.common import limits
 from fedstride.common.algorithm_settings import BUILT_IN, AlgorithmSettings
 from fedstride.common.combinations import refuse_conflicts
 from fedstride.common.errors import FedstrideError
+from fedstride.common.metrics import direction
 from fedstride.common.privacy_settings import Privacy
 from fedstride.common.sections import OPTIONS, WHOLE, Count, Options, Section, any_case
 
@@ -91,6 +92,27 @@ class Stop(Section):
     @property
     def is_set(self) -> bool:
         return self.target is not None or self.patience is not None
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the job goes by `metric`, if only to choose the best checkpoint."""
+        return self.is_set or bool(self.model_fields_set & {"metric", "better"})
+
+    @property
+    def sign(self) -> int:
+        """1 if higher is better, -1 if lower is, and 0 if nothing says."""
+        return (
+            {"higher": 1, "lower": -1}[self.better] if self.better else direction(self.metric) or 0
+        )
+
+    @model_validator(mode="after")
+    def _directed(self) -> "Stop":
+        if not self.sign:
+            raise ValueError(
+                f"the name {self.metric!r:.80} does not say which way is better; set stop.better "
+                'to "higher" or "lower"'
+            )
+        return self
 
 
 class Job(Recipe):

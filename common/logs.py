@@ -1,6 +1,8 @@
 """Log lines in which other people's text stays text."""
 
+import errno
 import logging
+import os
 import sys
 
 from fedstride.common import json_logs
@@ -28,8 +30,9 @@ class _Lines(logging.Handler):
         try:
             # Looked up each time, since a live display takes over sys.stderr.
             sys.stderr.write(plain(self.format(record)) + "\n")
-        except OSError:  # a closed pipe or a full disk under the log must not end a run
-            self.handleError(record)
+        except OSError as error:  # a closed pipe or a full disk under the log must not end a run
+            if error.errno in (errno.EIO, errno.EPIPE):  # or the last flush would fail the exit
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def use_json() -> None:

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from fedstride.common.blobs import Bytes
 from fedstride.common.errors import SharedError
 from fedstride.common.numbers import Array, is_floating, widen
-from fedstride.common.packing import Packing, Role, Span
+from fedstride.common.packing import Packing, Span
 
 Key = TypeVar("Key")
+Lengths: TypeAlias = dict[str, float]
+"""Euclidean lengths by role: of the trainable parameters, and of the floating buffers."""
 
 
 @np.errstate(all="ignore")
@@ -40,13 +42,15 @@ def require_moves(packing: Packing, start: Path, update: Iterable[Bytes]) -> Non
                 )
 
 
-def lengths(packing: Packing, start: Path, update: Iterable[Bytes]) -> dict[Role, float]:
-    """The Euclidean length of the move of the trainable parameters, and of the floating buffers."""
-    squares: dict[Role, float] = {"trainable": 0.0, "buffer": 0.0}
+def lengths(packing: Packing, start: Path | None, update: Iterable[Bytes]) -> Lengths:
+    """Of the move from `start` or, with none, of the finite numbers themselves."""
+    squares: Lengths = {"trainable": 0.0, "buffer": 0.0}
     for span, piece in packing.split(update):
         if is_floating(span.dtype):
+            values = move_of(span, start, piece) if start else widen(piece, span.dtype)
+            values = values if start else values[np.isfinite(values)]
             with np.errstate(over="ignore"):
-                squares[span.role] += np.square(move_of(span, start, piece), dtype="f8").sum()
+                squares[span.role] += float(np.square(values, dtype="f8").sum())
     return {role: math.sqrt(square) for role, square in squares.items()}
 
 

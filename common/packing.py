@@ -111,6 +111,11 @@ class Packing:
             for span in self.spans_within(offset, offset + CHUNK):
                 yield span, memoryview(chunk)[span.start - offset : span.stop - offset]
 
+    def cut(self, data: memoryview) -> dict[str, Bytes]:
+        """Each tensor's part of these bytes, by its first name."""
+        placed = zip(self.tensors, self.offsets, strict=True)
+        return {spec.name: data[offset : offset + spec.size] for spec, offset in placed}
+
     def name_at(self, span: Span, index: int) -> str:
         """Of the tensor that holds the span's number at this `index`."""
         offset = span.start + index * span.size // span.numbers

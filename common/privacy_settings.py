@@ -29,5 +29,7 @@ class Privacy(Section):
 def withhold(update: pb.Update) -> None:
     """Strip an update of all that no noise covers. Every site then weighs alike."""
     update.examples = min(update.examples, 1)
-    for field in ("steps", "first_loss", "train_loss", "test_examples", "test"):
-        update.ClearField(field)
+    update.steps = update.test_examples = update.probed_examples = 0
+    update.first_loss = update.train_loss = 0.0
+    update.test.clear()
+    update.scored_examples.clear()

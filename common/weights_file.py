@@ -1,37 +1,25 @@
 """Initial weights in a safetensors file, which by itself says nothing of roles or ties."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fedstride.common import files
 from fedstride.common.errors import FedstrideError
 from fedstride.common.packing import Role
-from fedstride.common.weights import Weights
+from fedstride.common.safetensors_file import ROLES, write_model
+from fedstride.common.weights import Weights, as_bytes
 
-_KEY = "fedstride.tensors"  # in the metadata: each tensor's names, and its role
 _Roles = list[tuple[list[str], Role]]
 
 
 def write_weights(weights: Weights, path: Path) -> None:
-    specs = weights.own.tensors
-    roles = json.dumps([(spec.names, spec.role) for spec in specs])
-    # Copies, since a strict load wants every name and safetensors refuses shared memory.
     tensors = {
-        name: weights[name].detach().to("cpu", copy=True).contiguous()
-        for spec in specs
-        for name in spec.names
+        spec.name: as_bytes(weights[spec.name].detach().clone()) for spec in weights.own.tensors
     }
-    try:
-        with files.replacing(path) as draft:
-            save_file(tensors, draft, metadata={"format": "pt", _KEY: roles})
-    except SafetensorError as error:
-        raise FedstrideError(f"Cannot write {path}: {error}.") from None
+    write_model(path, weights.own, tensors)
 
 
 def read_weights(path: Path) -> Weights:
@@ -41,7 +29,7 @@ def read_weights(path: Path) -> Weights:
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             metadata = file.metadata() or {}
-        roles = _recorded(metadata) if _KEY in metadata else _presumed(tensors, metadata)
+        roles = _recorded(metadata) if ROLES in metadata else _presumed(tensors, metadata)
         state: dict[str, Tensor] = {}
         for names, role in roles:
             tensor = tensors[names[0]]
@@ -56,7 +44,7 @@ def read_weights(path: Path) -> Weights:
 
 
 def _recorded(metadata: dict[str, str]) -> _Roles:
-    return TypeAdapter(_Roles).validate_json(metadata[_KEY])
+    return TypeAdapter(_Roles).validate_json(metadata[ROLES])
 
 
 def _presumed(tensors: dict[str, Tensor], metadata: dict[str, str]) -> _Roles:

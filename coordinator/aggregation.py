@@ -1,24 +1,22 @@
 """Chooses how a round's updates become one: plainly, robustly, under masks or with noise."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fedstride.common.algorithm import Contributor, GlobalRound
-from fedstride.common.blobs import Bytes
-from fedstride.common.errors import Halted
+from fedstride.common import chance
+from fedstride.common.algorithm import GlobalRound
+from fedstride.common.blobs import Blob, Bytes
 from fedstride.common.job import Job
-from fedstride.common.moves import shares
-from fedstride.common.packing import Packing
-from fedstride.coordinator.aggregate import Contribution, aggregate, each_block
+from fedstride.common.numbers import Array
+from fedstride.common.packing import Packing, Span
+from fedstride.coordinator import actions
+from fedstride.coordinator.aggregate import Contribution, aggregate, each_block, moved
 from fedstride.coordinator.masked_mean import MaskedMean
-from fedstride.coordinator.progress import Progress
-from fedstride.coordinator.robust import robust_aggregate
-from fedstride.coordinator.round import Round
-from fedstride.coordinator.site_privacy import SitePrivacy
+from fedstride.coordinator.robust import robust_aggregate, scales_within, sum_of_moves
+from fedstride.coordinator.run_state import RunState
 from fedstride.coordinator.spool import Spool
 from fedstride.coordinator.store import RunStore
-from fedstride.proto import federation_pb2 as pb
 
 
 class Aggregate(NamedTuple):
@@ -31,67 +29,53 @@ class Aggregate(NamedTuple):
 
 class Aggregation:
     def __init__(
-        self, job: Job, store: RunStore, progress: Progress, spool: Spool, packing: Packing
+        self, job: Job, store: RunStore, state: RunState, spool: Spool, packing: Packing
     ) -> None:
-        self._job, self._store, self._progress = job, store, progress
+        self._job, self._store, self._state = job, store, state
         self._spool, self._packing = spool, packing
-        guarantee = job.privacy.per_site
-        self.privacy = SitePrivacy(guarantee, job, store, progress, packing) if guarantee else None
 
-    def of(self, round_: Round, updates: Mapping[str, pb.Update]) -> Aggregate | None:
-        """None where the global stays as it is."""
-        members, number = self._progress.members, round_.number
-        trained = {name: update for name, update in updates.items() if update.examples}
-        spooled = {name: self._spool.path(number, members[name].index) for name in trained}
-        start = self._store.path(self._progress.head.blob)
-        if self.privacy:
-            if not self._progress.release:  # or else a crash came after it, and it stands
-                masked = self._masked(round_, spooled, start)
-                total = (
-                    masked.total if masked else self.privacy.clipped_sum(start, [*spooled.values()])
-                )
-                self.privacy.release(start, total, list(updates))
-            return self._released(number, self.privacy)
-        if not trained:
-            if not round_.rejected:
-                self._check_for_examples(number)
-            return None
-        closing, settings = self._closing(number, trained), self._job.algorithm
-        if masked := self._masked(round_, spooled, start):
-            return Aggregate(closing, each_block(masked.block, self._packing), None)
-        weights = shares(
-            {name: each.examples for name, each in trained.items()}, settings.max_share
-        )
-        weighted = [Contribution(path, weights[name]) for name, path in spooled.items()]
+    def of(self, action: actions.Aggregate) -> Aggregate:
+        source, closing, packing = action.updates, action.closing, self._packing
+        if isinstance(source, Blob):
+            path = self._store.path(source)
+            return Aggregate(closing, (span.read(path) for span in packing.blocks), None)
+        if masked := self._masked(source):
+            return Aggregate(closing, each_block(masked.block, packing), None)
+        weighted, settings = self._weighted(source), self._job.algorithm
         if settings.is_robust:
-            return Aggregate(
-                closing, robust_aggregate(self._packing, start, weighted, settings), None
-            )
-        return Aggregate(closing, aggregate(self._packing, start, weighted), [*spooled.values()])
+            mean = robust_aggregate(packing, self._start, weighted, settings)
+            return Aggregate(closing, mean, None)
+        paths = [each.path for each in weighted]
+        return Aggregate(closing, aggregate(packing, self._start, weighted), paths)
 
-    def _masked(self, round_: Round, spooled: dict[str, Path], start: Path) -> MaskedMean | None:
-        fixed = self._spool.fixed_point
-        return MaskedMean(fixed, round_, spooled, start) if fixed and spooled else None
+    def noised(self, updates: actions.Spooled, deviation: float) -> Iterator[Bytes]:
+        """The sum of the clipped moves and the noise, over a number of sites that the job fixes."""
+        assert self._job.privacy.per_site
+        start, masked = self._start, self._masked(updates)
+        paths = [] if masked else [each.path for each in self._weighted(updates)]
+        scales = scales_within(self._job.privacy.per_site.clip, self._packing, start, paths)
+        clipped = list(map(Contribution, paths, scales["trainable"]))
 
-    def _released(self, number: int, privacy: SitePrivacy) -> Aggregate:
-        """The algorithm learns nothing of who took part."""
-        assert self._progress.release
-        job, path = self._job, self._store.path(self._progress.release)
-        closing = GlobalRound(number, job.local.lr, [], job.workers.count, privacy.mechanism.rate)
-        return Aggregate(closing, (span.read(path) for span in self._packing.blocks), None)
+        def block(span: Span) -> Bytes:
+            if span.role != "trainable":
+                return span.read(start)
+            total: Array = masked.total(span) if masked else sum_of_moves(span, start, clipped)
+            total += deviation * chance.normal(span.numbers)
+            return moved(span, start, total / self._job.workers.chosen)
 
-    def _closing(self, number: int, trained: Mapping[str, pb.Update]) -> GlobalRound:
-        members = self._progress.members
-        sizes = [member.examples for member in members.values() if member.examples is not None]
-        contributors = [Contributor(each.examples, max(1, each.steps)) for each in trained.values()]
-        total = sum(sizes) * len(members) / len(sizes)
-        turnout = len(trained) / max(1, len(members) - sizes.count(0))
-        return GlobalRound(number, self._job.local.lr, contributors, total, turnout)
+        return each_block(block, self._packing)
 
-    def _check_for_examples(self, number: int) -> None:
-        sizes = [member.examples for member in self._progress.members.values()]
-        if not any(sizes) and (None not in sizes or number == self._job.rounds):
-            raise Halted(
-                "every site is empty, with no training examples",
-                "Check each worker's --data and the task's train_data().",
-            )
+    @property
+    def _start(self) -> Path:
+        return self._store.path(self._state.model.head.blob)
+
+    def _weighted(self, updates: actions.Spooled) -> list[Contribution]:
+        shares = updates.shares.items()
+        return [Contribution(self._spool.path(updates.number, i), share) for i, share in shares]
+
+    def _masked(self, updates: actions.Spooled) -> MaskedMean | None:
+        if updates.residue is None:
+            return None
+        assert self._spool.fixed_point
+        weighted = self._weighted(updates)
+        return MaskedMean(self._spool.fixed_point, weighted, updates.residue, self._start)

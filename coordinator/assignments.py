@@ -1,71 +1,86 @@
-"""What a run asks of each seated worker."""
+"""What a run asks of each seated worker. No I/O."""
 
 from fedstride.common import limits
 from fedstride.common.blobs import CHUNK, Blob
+from fedstride.common.job import Job
+from fedstride.common.manifest import Manifest
 from fedstride.common.values import to_table
 from fedstride.coordinator.round import Round
-from fedstride.coordinator.run import Run
+from fedstride.coordinator.run_state import RunState
+from fedstride.coordinator.scores import HOLDOUT_LOSS
 from fedstride.proto import federation_pb2 as pb
 
 
 class Assignments:
-    def __init__(self, run: Run) -> None:
-        self._run, self._progress = run, run.progress
+    def __init__(
+        self, job: Job, state: RunState, manifest: Manifest, update_size: int, *, has_tests: bool
+    ) -> None:
+        self._job, self._state, self.manifest = job, state, manifest
+        self.update_size = update_size
+        self.sites_evaluate = has_tests and not job.privacy.is_differential
         self._welcome = pb.Welcome(
-            run=run.progress.run,
-            recipe=to_table(run.job.recipe()),
-            manifest=run.manifest.to_proto(),
-            frozen=run.progress.frozen.to_proto(),
-            lease_seconds=run.job.workers.lease,
-            rounds=run.job.rounds if run.job.privacy.per_example else 0,
+            run=state.run,
+            recipe=to_table(job.recipe()),
+            manifest=manifest.to_proto(),
+            frozen=state.model.frozen.to_proto(),
+            lease_seconds=job.workers.lease,
+            rounds=job.rounds,
         )
         self._recipe_digest = Blob.of([self._welcome.recipe.SerializeToString()]).digest
 
+    @property
+    def sites_probe(self) -> bool:
+        """Whether sites may have to judge a model by their training data."""
+        has_holdout = HOLDOUT_LOSS in self._state.metrics.reported
+        return not (has_holdout or self._job.privacy.is_differential)
+
     def welcome(self, name: str, index: int) -> pb.Welcome:
-        count = max(self._run.job.workers.count, index + 1)
+        count = max(self._job.workers.count, index + 1)
         welcome = pb.Welcome(site=pb.Site(name=name, index=index, count=count))
         welcome.MergeFrom(self._welcome)
         return welcome
 
     def ticket(self, round_: Round, name: str) -> pb.Ticket:
         return pb.Ticket(
-            run=self._progress.run,
-            lineage=self._progress.lineage,
+            run=self._state.run,
+            lineage=self._state.lineage,
             round=round_.number,
             attempt=round_.seats[name].attempt,
             recipe=self._recipe_digest,
+            scored=round_.scored.digest if round_.scored else "",
         )
 
     def of(self, round_: Round, name: str) -> pb.Assignment:
-        progress, member = self._progress, self._progress.members.get(name)
-        # Only the last scores are of the model itself, where that is not the global.
-        start = progress.head.blob if round_.trains else progress.head.model
-        shared = progress.kept.get("shared") if round_.trains else None
-        return pb.Assignment(
-            ticket=self.ticket(round_, name),
-            start=start.to_proto(),
-            train=round_.trains,
-            evaluate=self._run.sites_evaluate,
-            anchor=member.anchor.to_proto() if member and member.anchor else None,
-            steps=[step.to_proto() for step in progress.steps if start == progress.head.blob],
-            granted=self._is_small(self._run.spool.update_size),
-            shared=shared.to_proto() if shared else None,
-            numbers=progress.numbers,
+        state, member = self._state, self._state.members.sites.get(name)
+        assignment = self.delivering(round_.scored or state.model.head.blob)
+        assignment.MergeFrom(
+            pb.Assignment(
+                ticket=self.ticket(round_, name),
+                train=round_.trains,
+                evaluate=self.sites_evaluate,
+                probe=self.sites_probe and not round_.trains,
+                anchor=member.anchor.to_proto() if member and member.anchor else None,
+                granted=self.is_small(self.update_size),
+                numbers=state.algorithm.numbers,
+            )
         )
+        if round_.trains and (shared := state.algorithm.kept.get("shared")):
+            assignment.shared.CopyFrom(shared.to_proto())
+        return assignment
 
-    def enclosure(self, assignment: pb.Assignment) -> bytes:
-        """The one blob that the assignment's worker needs, if that is known and small."""
-        blob = Blob.from_proto(assignment.start)
-        if assignment.steps:
-            if assignment.anchor.round != assignment.ticket.round - 1:
-                return b""
-            blob = Blob.from_proto(assignment.steps[-1].difference)
-        return self._run.store.path(blob).read_bytes() if self._is_small(blob.size) else b""
+    def delivering(self, model: Blob) -> pb.Assignment:
+        """An assignment that only brings a worker this model."""
+        steps = self._state.model.steps if model == self._state.model.head.blob else []
+        return pb.Assignment(start=model.to_proto(), steps=[step.to_proto() for step in steps])
 
-    def offered(self, digest: str) -> Blob | None:
-        return next((blob for blob in self._progress.offered() if blob.digest == digest), None)
+    def named(self, directive: pb.Directive, digest: str) -> Blob | None:
+        """The blob of this digest, if the directive lets its worker download it."""
+        given = directive.end.result if directive.HasField("end") else directive.assignment
+        blobs = [self._welcome.frozen, given.start, given.shared]
+        blobs += [step.difference for step in given.steps]
+        found = (Blob.if_named(blob) for blob in blobs if blob.digest == digest)
+        return next(found, None) if given.HasField("start") else None
 
-    def _is_small(self, size: int) -> bool:
+    def is_small(self, size: int) -> bool:
         """So small that a whole round's worth fits the memory set aside for transfers."""
-        chosen = self._run.job.workers.chosen
-        return size <= CHUNK and chosen * size <= limits.TRANSFERS * CHUNK
+        return size <= CHUNK and self._job.workers.chosen * size <= limits.TRANSFERS * CHUNK

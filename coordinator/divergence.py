@@ -1,90 +1,116 @@
-"""Tells a run that has blown up from one that is merely noisy."""
+"""Tells a model that is ruined from one that is merely noisy. No I/O."""
 
 import math
 import statistics
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Sequence
 
-from fedstride.common.accounting import SPENT
-from fedstride.coordinator.progress import Checkpoint
-from fedstride.proto import federation_pb2 as pb
+from fedstride.coordinator.ranking import Metric
+from fedstride.coordinator.run_state import Checkpoint, MetricState
+from fedstride.coordinator.scores import (
+    HOLDOUT_LOSS,
+    PROBE_LOSS,
+    TEST_LOSS,
+    TRAIN_LOSS,
+    BySite,
+    Scores,
+    mean,
+)
 
-FACTOR = 1000
-SUSPECT_FACTOR = 10  # once a run has stopped, doubt costs nothing
+DIVERGED = 1000
+"""Times the untrained loss, taken as at least 1, at which training stops."""
+UNPUBLISHABLE = 10
+"""The same, above which a model is never published."""
+_LOSS_MARGIN, _SCORE_MARGIN = 0.5, 0.2  # of the earlier value
+_KINDS = {
+    HOLDOUT_LOSS: "holdout",
+    TEST_LOSS: "test",
+    PROBE_LOSS: "training",
+    TRAIN_LOSS: "training",
+}
 
 
-class Diverged(Exception):
-    """Says which loss blew up."""
+class Divergence:
+    """No single site among three or more can raise the alarm, or lift the bar out of reach."""
 
+    def __init__(self, metrics: MetricState) -> None:
+        self._metrics = metrics
 
-class Watch:
-    """Compares each kind of loss with the untrained model's, which it keeps in `first_losses`.
+    def calibrate(self, checkpoint: Checkpoint) -> None:
+        """Note the untrained model's losses. The training loss may first be known later."""
+        for key in (PROBE_LOSS,) if checkpoint.round else (HOLDOUT_LOSS, TEST_LOSS, PROBE_LOSS):
+            losses = _values(checkpoint.scores.columns.get(key, {}))
+            if finite := sorted(abs(loss) for loss in losses if math.isfinite(loss)):
+                typical = finite[-2] if len(finite) > 2 else finite[-1]
+                self._metrics.first_losses.setdefault(_KINDS[key], typical)
 
-    No single site among three or more can raise the alarm, or lift the bar out of reach.
-    """
+    def blow_up(self, scores: Scores, keys: Iterable[str], factor: int = DIVERGED) -> str | None:
+        """Says which loss is over `factor` times the untrained one, at the median site."""
+        for key in keys:
+            first = self._metrics.first_losses.get(_KINDS[key])
+            losses = [
+                math.inf if math.isnan(x) else x for x in _values(scores.columns.get(key, {}))
+            ]
+            if first is None or not losses:
+                continue
+            if (loss := statistics.median_low(losses)) / factor > max(first, 1.0):
+                now = f"{loss:.3g}" if math.isfinite(loss) else "no longer finite"
+                return f"the {_KINDS[key]} loss started at {first:.3g} and is {now}"
+        return None
 
-    def __init__(self, first_losses: dict[str, float]) -> None:
-        self._first = first_losses
+    def out_of_bounds(self, checkpoint: Checkpoint) -> str | None:
+        """Why the checkpoint cannot be published, whatever the others are like."""
+        scores = checkpoint.scores
+        if keys := _own_losses(scores):
+            return self.blow_up(scores, keys, UNPUBLISHABLE)
+        if checkpoint.has_leapt:
+            return "its updates were far longer than any before"
+        return self.blow_up(scores, [TRAIN_LOSS], UNPUBLISHABLE)
 
-    def check_holdout(self, scores: Mapping[str, float], *, is_untrained: bool = False) -> None:
-        losses = [scores["loss"]] if "loss" in scores else []
-        if is_untrained:
-            self._calibrate("holdout", losses)
-        elif alarm := self._alarm("holdout", losses):
-            raise Diverged(alarm)
+    def regress(self, new: Scores, old: Checkpoint, leading: Sequence[Metric]) -> str | None:
+        """Says by which score `new` is far worse than an earlier checkpoint.
 
-    def check_sites(self, updates: Collection[pb.Update], *, is_untrained: bool) -> None:
-        trained = [update for update in updates if update.examples]
-        self._calibrate("training", (update.first_loss for update in trained))
-        if is_untrained:
-            self._calibrate("test", (each.test["loss"] for each in updates if "loss" in each.test))
-        training = self._alarm("training", (update.train_loss for update in trained))
-        if alarm := self._test_alarm(updates) or training:
-            raise Diverged(alarm)
-
-    def condemn(
-        self, checkpoints: list[Checkpoint], reports: Collection[pb.Update], reason: str
-    ) -> None:
-        """Mark the newest checkpoints that had diverged or begun to. The oldest always stands."""
-        for checkpoint in reversed(checkpoints[1:]):
-            blew_up = checkpoint is checkpoints[-1] and self._condemns_start(reports)
-            if not (blew_up or self._is_suspect(checkpoint)):
-                break
-            checkpoint.condemned = reason
-
-    def _condemns_start(self, updates: Collection[pb.Update]) -> bool:
-        """Whether the global that these updates started from had blown up already."""
-        first_losses = (update.first_loss for update in updates if update.examples)
-        return bool(self._test_alarm(updates) or self._alarm("training", first_losses))
-
-    def _is_suspect(self, checkpoint: Checkpoint) -> bool:
-        """Whether it was on its way to blowing up, by the loss that it was recorded with."""
-        bar = SUSPECT_FACTOR * max([1.0, *self._first.values()])
-        return checkpoint.merit is not None and -checkpoint.merit[-1] > bar
-
-    def _test_alarm(self, updates: Collection[pb.Update]) -> str | None:
-        return self._alarm("test", (update.test.get("loss", 0.0) for update in updates))
-
-    def _calibrate(self, kind: str, losses: Iterable[float]) -> None:
-        if finite := sorted(abs(loss) for loss in losses if math.isfinite(loss)):
-            self._first.setdefault(kind, finite[-2] if len(finite) > 2 else finite[-1])
-
-    def _alarm(self, kind: str, losses: Iterable[float]) -> str | None:
-        ranked = [math.inf if math.isnan(loss) else loss for loss in losses]
-        if kind not in self._first or not ranked:
+        A loss also grows when a sound model becomes too sure of itself. So it is overruled by a
+        leading score, such as accuracy, that has held up. It is overruled too by a loss on other
+        data that has fallen.
+        """
+        losses = [Metric(key, -1) for key in _own_losses(new) if key in old.scores.columns]
+        others = [each for each in leading[:1] if each.key not in _KINDS]
+        if losses and any(self._holds_up(metric, new, old.scores) for metric in others):
             return None
-        loss, first = statistics.median_low(ranked), self._first[kind]
-        if loss / FACTOR <= max(first, 1.0):
+        if any(metric.gain(new, old.scores) > 0 for metric in losses):
             return None
-        now = f"{loss:.3g}" if math.isfinite(loss) else "no longer finite"
-        return f"the {kind} loss started at {first:.3g} and is {now}"
+        for metric in losses or others:
+            margin = _LOSS_MARGIN if losses or metric.sign < 0 else _SCORE_MARGIN
+            if self._is_far_worse(metric, new, old.scores, margin):
+                now, before = map(mean, new.beside(old.scores, metric.key))
+                name = f"{_KINDS[metric.key]} loss" if losses else metric.key.replace("/", " ", 1)
+                then = f"after round {old.round}" if old.round else "before training"
+                return f"the {name} is {now:.3g}, and was {before:.3g} {then}"
+        return None
+
+    def _is_far_worse(self, metric: Metric, new: Scores, old: Scores, margin: float) -> bool:
+        """By the margin, by over half of what training had gained, and at half of the sites."""
+        ours, theirs = new.beside(old, metric.key)
+        before = mean(theirs)
+        gained = metric.sign * (before - self._metrics.untrained.value(metric.key))
+        allowed = max(margin * abs(before), gained / 2 if gained > 0 else 0.0)
+        worse = sum(metric.sign * (ours[site].value - theirs[site].value) < 0 for site in ours)
+        return 0 < allowed < metric.sign * (before - mean(ours)) and 2 * worse >= len(ours)
+
+    def _holds_up(self, metric: Metric, new: Scores, old: Scores) -> bool:
+        """Whether it is near its earlier value, and clear of an untrained model's."""
+        now, before = map(mean, new.beside(old, metric.key))
+        untrained = self._metrics.untrained.value(metric.key)
+        clear = min(0.6, 2 * untrained) if metric.sign > 0 else untrained
+        is_near = metric.sign * (before - now) <= _SCORE_MARGIN * abs(before)
+        return is_near and metric.sign * (now - clear) >= 0
 
 
-def advice(reason: str, last_good: int, head: int) -> str:
-    """What to do about a run that has halted."""
-    if SPENT in reason:
-        return "A spent budget does not come back, so only other sites can train it further."
-    back = f"go back with `fedstride rollback {last_good}`, and " if last_good != head else ""
-    return (
-        "Check the sites' data, or lower local.lr or algorithm.momentum; "
-        f"then {back}run the same command to go on."
-    )
+def _own_losses(scores: Scores) -> list[str]:
+    """The keys of the losses that are of the model itself. A few batches are the last resort."""
+    keys = [key for key in (HOLDOUT_LOSS, TEST_LOSS) if key in scores.columns]
+    return keys or [PROBE_LOSS] * (PROBE_LOSS in scores.columns)
+
+
+def _values(column: BySite) -> list[float]:
+    return [score.value for score in column.values()]

@@ -42,4 +42,4 @@ class Holdout:
         seed_everything(self.seed, "holdout", number)
         self.batches.forget()
         with users_code():
-            return evaluate(self.task, self.weights.model, self.batches)
+            return evaluate(self.task, self.weights.model, self.batches.counted()).means

@@ -1,79 +1,72 @@
-"""Writes each round's lines: first what it trained, and then what the sites scored."""
+"""Makes each round's lines: first what it trained, and then what the sites scored. No I/O."""
 
-import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from fedstride.common.evaluation import weighted_means
-from fedstride.common.job import Job
-from fedstride.coordinator.history import Line, SiteLine, read_lines
-from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.progress import Progress
-from fedstride.coordinator.round import Round
-from fedstride.coordinator.stopping import Stopping
+from fedstride.coordinator.history import FinalScores, Line, SiteLine, SiteLines
+from fedstride.coordinator.run_state import Checkpoint, RunState
+from fedstride.coordinator.scores import TRAIN_LOSS
 from fedstride.proto import federation_pb2 as pb
 
+if TYPE_CHECKING:  # `status` reads old folders through this module, and must not wait for numpy
+    from fedstride.coordinator.round import Round
 
-class Journal:
-    def __init__(
-        self, job: Job, state: CoordinatorState, progress: Progress, sites_evaluate: bool
-    ) -> None:
-        self._progress, self._sites_evaluate = progress, sites_evaluate
-        self._expects_tests = sites_evaluate and bool(job.task)  # a script may give none
-        self.stopping = Stopping(job.stop, self._expects_tests)
-        if job.stop.is_set:  # from the lines, so that it follows a rollback or a changed job
-            for line in read_lines(state.metrics, Line):
-                self.stopping.see(line)
-        self.start_clock()
 
-    def start_clock(self) -> None:
-        self._last_close = time.monotonic()
-
-    def add(
-        self,
-        round_: Round,
-        updates: Mapping[str, pb.Update],
-        holdout: Mapping[str, float],
-        epsilon: float | None,
-    ) -> None:
-        losses = {
-            name: each.train_loss
-            for name, each in updates.items()
-            if each.steps and (each.first_loss or each.train_loss)  # a script may give none
-        }
-        mean = weighted_means(({"": loss}, updates[name].examples) for name, loss in losses.items())
-        opened, self._last_close = self._last_close, time.monotonic()
-        self._progress.unscored = Line(
-            round=round_.number,
-            seconds=round(self._last_close - opened, 6),
-            workers=list(updates),
-            rejected=dict(sorted(round_.rejected.items())),
-            missing=sorted(round_.unanswered),
-            bytes_up=round_.bytes_up,
-            bytes_down=round_.bytes_down,
-            train_loss=mean.get(""),
-            holdout={**holdout},
-            epsilon=epsilon,
+def open_lines(
+    state: RunState, round_: "Round", updates: Mapping[str, pb.Update], seconds: float
+) -> None:
+    """Begin the lines of the round that has made the current global."""
+    scores = state.model.head.scores
+    losses = scores.columns.get(TRAIN_LOSS, {})
+    epsilon, example_epsilon = state.privacy.epsilons()
+    state.metrics.unscored = Line(
+        round=round_.number,
+        seconds=round(seconds, 6),
+        workers=list(updates),
+        rejected=dict(sorted(round_.rejected.items())),
+        missing=sorted(round_.unanswered),
+        bytes_up=round_.bytes_up,
+        bytes_down=round_.bytes_down,
+        train_loss=scores.value(TRAIN_LOSS) if losses else None,
+        holdout={**scores.pooled("holdout")},
+        epsilon=epsilon,
+        example_epsilon=example_epsilon,
+    )
+    state.metrics.unscored_sites = {
+        name: SiteLine(
+            examples=update.examples if update.steps else None,
+            seconds=round(round_.seconds.get(name, 0.0), 4),
+            train_loss=losses[name].value if name in losses else None,
         )
-        self._progress.unscored_sites = {
-            name: SiteLine(
-                examples=update.examples if update.steps else None,
-                seconds=round(round_.seconds.get(name, 0.0), 4),
-                train_loss=losses.get(name),
-            )
-            for name, update in updates.items()
-        }
-        if not self._sites_evaluate:
-            self.score({})
+        for name, update in updates.items()
+    }
 
-    def score(self, reports: Mapping[str, pb.Update]) -> None:
-        """Complete the last round's lines, if they are still waiting."""
-        if not (line := self._progress.unscored):
-            return
-        tested = {name: each for name, each in reports.items() if each.test}
-        line.test = {**weighted_means((each.test, each.test_examples) for each in tested.values())}
-        for name, report in tested.items():
-            site = self._progress.unscored_sites.setdefault(name, SiteLine())
-            site.test_examples, site.test = report.test_examples, dict(sorted(report.test.items()))
-        # Where no chosen site had test data, a training loss must not compete with test losses.
-        self._progress.record(is_comparable=bool(tested or line.holdout) or not self._expects_tests)
-        self.stopping.see(line)
+
+def close_lines(state: RunState) -> None:
+    """Complete those lines, if they are still waiting, and add them to the history."""
+    metrics, scores = state.metrics, state.model.head.scores
+    if not (line := metrics.unscored):
+        return
+    line.test, line.test_sites = {**scores.pooled("test")}, scores.sites()
+    line.test_of_global = bool(line.test) and scores.are_of_global
+    for metric, column in scores.of("test").items():
+        for name, (value, examples) in column.items():
+            site = metrics.unscored_sites.setdefault(name, SiteLine())
+            site.test[metric], site.test_examples = value, max(examples, site.test_examples or 0)
+    metrics.history.new_rounds.append(line)
+    metrics.history.new_sites.append(SiteLines(round=line.round, sites=metrics.unscored_sites))
+    metrics.unscored, metrics.unscored_sites = None, {}
+
+
+def final_scores(state: RunState, checkpoint: Checkpoint) -> FinalScores:
+    scores = checkpoint.scores
+    of_model = scores.only("holdout") if scores.are_of_global else scores
+    epsilon, example_epsilon = state.privacy.epsilons()
+    return FinalScores(
+        round=checkpoint.round,
+        sites=of_model.sites(),
+        test={**of_model.pooled("test")},
+        holdout={**of_model.pooled("holdout")},
+        epsilon=epsilon,
+        example_epsilon=example_epsilon,
+    )

@@ -20,6 +20,7 @@ class CoordinatorState(StateFolder):
         self.metrics = path / "metrics.jsonl"
         self.site_metrics = path / "sites.jsonl"
         self.model = path / "model.safetensors"
+        self.scores = path / "scores.json"
         self.saved = path / "saved"
         self.status = path / "status.json"
         self.simulated = path / "simulated"

@@ -1,39 +1,30 @@
 """The mean of masked updates, a block at a time."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from fedstride.common import masks
 from fedstride.common.blobs import Bytes
-from fedstride.common.errors import Halted
 from fedstride.common.fixed_point import FixedPoint
-from fedstride.common.moves import shares
 from fedstride.common.numbers import Array
 from fedstride.common.packing import Span
-from fedstride.coordinator.aggregate import moved
-from fedstride.coordinator.round import Round
+from fedstride.coordinator.aggregate import Contribution, moved
 
 
 class MaskedMean:
     def __init__(
-        self, fixed: FixedPoint, round_: Round, paths: Mapping[str, Path], start: Path
+        self,
+        fixed: FixedPoint,
+        updates: Sequence[Contribution],
+        residue: Sequence[masks.Mask],
+        start: Path,
     ) -> None:
-        if len(paths) < 2:
-            raise Halted(
-                f"only one site of round {round_.number} has examples, so the secure sum would be "
-                "its update",
-                "Check the sites' data, or choose more workers for each round.",
-            )
-        self._fixed, self._paths, self._start = fixed, list(paths.values()), start
-        self._residue = round_.residue
-        # The dropouts had their shares too.
-        peers = round_.reports.keys() - round_.rejected.keys()
-        examples = {name: round_.reports[name].examples for name in peers}
-        by_name = shares(examples)
-        self._share = math.fsum(by_name[name] for name in paths)
+        self._fixed, self._residue, self._start = fixed, residue, start
+        self._paths = [update.path for update in updates]
+        self._share = math.fsum(update.share for update in updates)  # below 1 after a dropout
 
     def block(self, span: Span) -> Bytes:
         return moved(span, self._start, self._move(span))

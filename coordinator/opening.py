@@ -1,21 +1,23 @@
 """Starts a run in a state folder, or continues the one there if the job can."""
 
+import math
 import secrets
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from fedstride.common import files
-from fedstride.common.blobs import Blob, map_file
+from fedstride.common.blobs import Blob, map_file, read_chunks
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job import Job
 from fedstride.common.loading import build, find_task
 from fedstride.common.logs import log
 from fedstride.common.manifest import Manifest
+from fedstride.common.moves import lengths
 from fedstride.common.task import Task
 from fedstride.common.weights import Weights
 from fedstride.common.weights_file import read_weights
-from fedstride.coordinator.progress import Checkpoint, Progress
+from fedstride.coordinator import changes
+from fedstride.coordinator.budget import SiteBudget
+from fedstride.coordinator.run_state import Checkpoint, MetricState, ModelState, RunState
 from fedstride.coordinator.store import RunStore
 
 
@@ -24,6 +26,32 @@ def initial_model(job: Job, folder: Path) -> tuple[Task | None, Weights]:
         return None, read_weights(folder / Path(job.weights).expanduser())
     task, model = build(find_task(job.task, folder), job)
     return task, Weights(model)
+
+
+def open_state(store: RunStore, job: Job, weights: Weights) -> RunState:
+    if job.privacy.is_differential:
+        _refuse_running_statistics(weights.manifest)
+    state = _resumed(store, job, weights) if store.holds_a_run() else None
+    state = state or _started(store, job, weights)
+    if not state.metrics.lengths:
+        pieces = read_chunks(store.path(state.model.head.blob))
+        state.metrics.lengths = lengths(weights.manifest.moving, None, pieces)
+    return state
+
+
+def refuse_blindness(job: Job, state: RunState, manifest: Manifest, *, has_holdout: bool) -> None:
+    """Differential privacy withholds the sites' scores, so only holdout data can judge a model."""
+    if job.stop.is_named and job.privacy.is_differential and not has_holdout:
+        raise FedstrideError(
+            "[stop] has no score to go by: differential privacy withholds those of the sites, "
+            "and there is no holdout_data()."
+        )
+    budget, length = SiteBudget.of(job, state.privacy), state.metrics.lengths["trainable"]
+    parameters = sum(math.prod(spec.shape) for spec in manifest.moving.wide.tensors)
+    if budget and not state.round and (swamping := budget.swamping(parameters, length)):
+        if length and not has_holdout:  # weights of 0 give no scale to be sure by
+            raise FedstrideError(f"{swamping} To train all the same, give the task holdout_data().")
+        log.warning("%s", swamping)
 
 
 def _refuse_running_statistics(manifest: Manifest) -> None:
@@ -36,91 +64,53 @@ def _refuse_running_statistics(manifest: Manifest) -> None:
             )
 
 
-def open_run(store: RunStore, job: Job, weights: Weights) -> Progress:
-    if job.privacy.is_differential:
-        _refuse_running_statistics(weights.manifest)
-    if store.state.progress.exists():
-        progress = store.read_progress()
-        if not (obstacle := _obstacle(progress, store, job, weights)):
-            _resume(progress, store, job)
-            _restore_frozen(weights, progress.frozen, store)
-            return progress
-        if _has_begun(progress):
-            raise FedstrideError(
-                f"This job cannot continue the run in {store.state.path}: {obstacle}. "
-                "Use another --state folder for a new run."
-            )
-        log.warning("starting afresh, since no round had finished and %s", obstacle)
-        store.state.progress.unlink()
+def _started(store: RunStore, job: Job, weights: Weights) -> RunState:
     manifest = weights.manifest
     if not any(spec.role == "trainable" for spec in manifest.tensors):
         raise FedstrideError(f"The model of {job.task or job.weights} has no trainable parameter.")
-    files.write_file(store.state.manifest, manifest.encoded)
-    return Progress(
-        run=secrets.token_hex(8),
-        job=job.model_dump(),
+    files.write_file(store.folder.manifest, manifest.encoded)
+    model = ModelState(
+        manifest=Blob.of([manifest.encoded]),
         frozen=store.put(weights.pack(manifest.frozen)),
         checkpoints=[Checkpoint(round=0, blob=store.put(weights.pack(manifest.moving)))],
     )
+    return RunState(run=secrets.token_hex(8), job=job.model_dump(), model=model)
 
 
-def _has_begun(progress: Progress) -> bool:
-    return bool(progress.head.round or progress.lineage or progress.ledger.uses)
+def _resumed(store: RunStore, job: Job, weights: Weights) -> RunState | None:
+    """None if the run there gives way to the job, since it has finished and spent nothing."""
+    state = store.read()
+    model, privacy = state.model, state.privacy
+    has_begun = bool(state.round or state.lineage or privacy.ledger.uses)
+    if Blob.of([weights.manifest.encoded]) == model.manifest:
+        store.restore_manifest(weights.manifest)
+    elif not (has_begun or model.manifest.is_at(store.folder.manifest)):
+        return None  # a crash came while it was giving way
+    if obstacle := changes.obstacle(state, job) or _other_weights(state, store, job, weights):
+        if has_begun:
+            raise FedstrideError(
+                f"This job cannot continue the run in {store.folder.path}: {obstacle}. "
+                "Use another --state folder for a new run."
+            )
+        log.warning("starting afresh, since no round had finished and %s", obstacle)
+        return None
+    store.verify(state)
+    if not all(step.difference.is_at(store.path(step.difference)) for step in model.steps):
+        model.steps = []  # workers can take the whole global
+    if not state.round:  # the task may have been mended since
+        state.metrics = MetricState(history=state.metrics.history, lengths=state.metrics.lengths)
+    log.info("resuming after round %d", state.round)
+    changes.adopt_ending(state, job)
+    # Only if they differ, since loading turns a memory-mapped base into a private copy.
+    if Blob.of(weights.pack(weights.manifest.frozen)) != model.frozen:
+        weights.load(weights.manifest.frozen, map_file(store.path(model.frozen)))
+    return state
 
 
-def _obstacle(progress: Progress, store: RunStore, job: Job, weights: Weights) -> str | None:
-    if job.rounds < progress.head.round:
-        return f"rounds is {job.rounds}, but that run has finished {progress.head.round}"
-    if job.seed != progress.job["seed"]:
-        return f"seed is {job.seed} in this job, but {progress.job['seed']} in that run"
-    for kind in ("per_site", "per_example"):  # a guarantee must cover every round
-        if bool(getattr(job.privacy, kind)) != bool(progress.job["privacy"].get(kind)):
-            return f"privacy.{kind} is set in only one of this job and that run"
-    if job.weights and not progress.head.round:
-        packings = weights.manifest.moving, weights.manifest.frozen
-        if [Blob.of(weights.pack(p)) for p in packings] != [progress.head.blob, progress.frozen]:
+def _other_weights(state: RunState, store: RunStore, job: Job, weights: Weights) -> str | None:
+    manifest, model = weights.manifest, state.model
+    if job.weights and not state.round:
+        given = [Blob.of(weights.pack(each)) for each in (manifest.moving, manifest.frozen)]
+        if given != [model.head.blob, model.frozen]:
             return f"{job.weights} has changed"
-    return weights.manifest.difference(store.read_manifest(), "in this job", "in that run")
-
-
-def _resume(progress: Progress, store: RunStore, job: Job) -> None:
-    if not (done := progress.head.round):
-        progress.first_losses.clear()  # the task may have been mended since
-    for blob in {progress.head.blob, progress.head.model}:
-        store.verified(blob, f"the checkpoint of round {done}")
-    if progress.release:
-        store.verified(progress.release, f"the noised mean of round {done + 1}")
-    if not (progress.release or job.privacy.secure_aggregation):
-        progress.survivors = []
-    if job.algorithm.name != progress.job["algorithm"]["name"]:
-        progress.kept, progress.numbers = {}, {}
-        for anchor in filter(None, (member.anchor for member in progress.members.values())):
-            anchor.memory = None
-    for name, blob in progress.kept.items():
-        store.verified(blob, f"the algorithm's {name}")
-    store.verified(progress.frozen, "the frozen tensors")
-    if progress.residual:
-        store.verified(progress.residual, "the residual of compression")
-    if not all(step.difference.is_at(store.path(step.difference)) for step in progress.steps):
-        progress.steps = []  # workers can take the whole global
-    log.info("resuming after round %d", done)
-    for change in _changes(progress.job, job.model_dump()):
-        log.warning("from round %d on, %s", done + 1, change)
-    progress.job = job.model_dump()
-    if job.rounds > done:
-        progress.dismissed = []
-
-
-def _restore_frozen(weights: Weights, frozen: Blob, store: RunStore) -> None:
-    """Only if they differ, since loading turns a memory-mapped base into a private copy."""
-    if Blob.of(weights.pack(weights.manifest.frozen)) != frozen:
-        weights.load(weights.manifest.frozen, map_file(store.path(frozen)))
-
-
-def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key in old | new:
-        before, after = old.get(key), new.get(key)
-        if isinstance(before, dict) and isinstance(after, dict):
-            yield from _changes(before, after, f"{prefix}{key}.")
-        elif before != after:
-            yield f"{prefix}{key} is {after!r}, not {before!r}"
+    return manifest.difference(store.read_manifest(state), "in this job", "in that run")

@@ -11,7 +11,7 @@ from fedstride.common.algorithm_settings import AlgorithmSettings
 from fedstride.common.blobs import Bytes, read_chunks
 from fedstride.common.moves import lengths, move_of, shrinkage
 from fedstride.common.numbers import Array, is_floating
-from fedstride.common.packing import Packing, Role, Span
+from fedstride.common.packing import Packing, Span
 from fedstride.coordinator.aggregate import Contribution, each_block, moved
 
 TRIM = 0.2
@@ -42,7 +42,7 @@ def robust_aggregate(
 
 def scales_within(
     bound: float | str | None, packing: Packing, start: Path, paths: Sequence[Path]
-) -> dict[Role, list[float]]:
+) -> dict[str, list[float]]:
     """What shrinks each move to the bound. Buffers have other units, so they go by the median."""
     if bound is None or not paths:
         return dict.fromkeys(("trainable", "buffer"), [1.0] * len(paths))

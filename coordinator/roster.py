@@ -10,6 +10,10 @@ class Roster:
         self.lease = lease
         self.members: dict[str, int] = {}
         """Each member's site index. One that is down is still a member, and is still chosen."""
+        self.invited: list[str] = []
+        self.connected: set[str] = set()
+        self.dismissed: set[str] = set()
+        """Who knows that the run has ended."""
         self._heard: dict[str, float] = {}
         self._left: dict[str, str] = {}
 
@@ -20,6 +24,12 @@ class Roster:
     def hear(self, name: str, now: float) -> None:
         self._heard[name] = now
         self._left.pop(name, None)
+
+    def renew_leases(self, now: float, delay: float) -> None:
+        """Start a new lease, after the `delay`, for each worker that is alive."""
+        for name in self._heard:
+            if not self.absence(name, now):
+                self._heard[name] = now + delay
 
     def leave(self, name: str, reason: str) -> None:
         self._left[name] = reason

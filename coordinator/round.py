@@ -1,11 +1,13 @@
 """The life of one round. No I/O: events and the time go in, a decision and its reason come out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from fedstride.common.blobs import Blob
 from fedstride.common.job import Workers
-from fedstride.common.logs import listing
+from fedstride.common.logs import listing, log
 from fedstride.common.masks import Mask
+from fedstride.common.moves import Lengths
 from fedstride.coordinator.decisions import Close, Decision, Halt, Wait
 from fedstride.coordinator.roster import Roster
 from fedstride.proto import federation_pb2 as pb
@@ -24,7 +26,7 @@ class Draw(NamedTuple):
 
 
 class Round:
-    """With `trains` false, it only scores the last global: it asks everyone, and needs no one."""
+    """Given a model to be `scored`, it trains nothing, and asks every member."""
 
     def __init__(
         self,
@@ -33,11 +35,14 @@ class Round:
         seed: int,
         roster: Roster,
         *,
-        trains: bool = True,
+        scored: Blob | None = None,
+        needs_quorum: bool = True,
         draw: Draw | None = None,
+        find_outliers: Callable[["Round"], dict[str, str]] | None = None,
         attempt: int = 0,
     ) -> None:
-        self.number, self.trains = number, trains
+        self.number, self.scored, self.trains = number, scored, scored is None
+        self._needs_quorum, self._find_outliers = needs_quorum, find_outliers
         self.seats: dict[str, Seat] = {}
         self.accepted: dict[str, pb.Update] = {}
         self.rejected: dict[str, str] = {}
@@ -45,6 +50,8 @@ class Round:
         """The accepted updates, and those rejected for their tensors alone."""
         self.seconds: dict[str, float] = {}
         """How long each accepted update took to come."""
+        self.moves: dict[str, Lengths] = {}
+        """How far each accepted update moved, unless masks hide that."""
         self.closed = False
         self.bytes_up = self.bytes_down = 0
         self._rules, self._seed, self._roster = rules, seed, roster
@@ -52,15 +59,19 @@ class Round:
         self.residue: Sequence[Mask] = ()
         """Under secure aggregation, the masks that cancel those left in the sum."""
         everyone = max(len(roster.members), rules.quorum or 1)
-        self._size = rules.per_round if trains and rules.per_round else everyone
+        self._size = rules.per_round if self.trains and rules.per_round else everyone
+
+    def __str__(self) -> str:
+        return (
+            f"round {self.number}" if self.trains else f"the scoring after round {self.number - 1}"
+        )
 
     @property
     def quorum(self) -> int:
-        if not self.trains:
-            return 0
         if self._draw:
             return self._draw.quorum
-        return self._rules.quorum or (self._rules.per_round or len(self.seats)) // 2 + 1
+        quorum = self._rules.quorum or (self._rules.per_round or len(self.seats)) // 2 + 1
+        return quorum if self.trains else min(quorum, len(self.seats)) * self._needs_quorum
 
     @property
     def unanswered(self) -> list[str]:
@@ -69,13 +80,16 @@ class Round:
     def wants(self, name: str) -> bool:
         return not self.closed and name in self.seats and self._is_open(name)
 
-    def accept(self, name: str, update: pb.Update) -> None:
+    def accept(self, name: str, update: pb.Update, move: Lengths | None = None) -> None:
         assert self.wants(name)
         self.accepted[name] = self.reports[name] = update
+        if move:
+            self.moves[name] = move
 
     def reject(self, name: str, reason: str, report: pb.Update | None = None) -> None:
         assert self.wants(name)
         self.rejected[name] = reason
+        log.warning("%s rejected the update of %s: %s", self, name, reason)
         if report is not None:
             self.reports[name] = report
 
@@ -100,7 +114,11 @@ class Round:
 
         if expected := self._expected(now):
             work = "updates" if self.trains else "scores"
-            return Wait(f"round {self.number} is waiting for {work} from {listing(expected)}")
+            return Wait(f"{self} is waiting for {work} from {listing(expected)}")
+        if outliers := self._find_outliers(self) if self._find_outliers else {}:
+            for name, reason in sorted(outliers.items()):
+                self.reject(name, reason, self.accepted.pop(name))
+            return self.advance(now)
         decision = (
             self._close(now) if len(self.accepted) >= self.quorum else self._without_quorum(now)
         )
@@ -109,8 +127,9 @@ class Round:
 
     def excuse(self, name: str, now: float) -> str | None:
         """Why the round would close without this seated worker."""
-        deadline = self._rules.deadline
-        is_late = deadline is not None and now - self.seats[name].since > deadline
+        # Scores that stand beside the result are worth a longer wait than a round's update.
+        deadline, grace = self._rules.deadline, 0 if self.trains else self._rules.lease
+        is_late = deadline is not None and now - self.seats[name].since > deadline + grace
         return self._roster.absence(name, now) or ("past the deadline" if is_late else None)
 
     def _is_open(self, name: str) -> bool:
@@ -151,7 +170,8 @@ class Round:
         hopes = [f"{name} ({self.excuse(name, now)})" for name in self.unanswered]
         if self._may_replace():
             hopes += [f"{name} ({self._roster.absence(name, now)})" for name in self._reserves()]
-        has = f"round {self.number} has {len(self.accepted)} of the {self.quorum} updates it needs"
+        work = "updates" if self.trains else "scores"
+        has = f"{self} has {len(self.accepted)} of the {self.quorum} {work} it needs"
         if len(self.accepted) + len(hopes) >= self.quorum:
             return Wait(f"{has}, and is waiting for {listing(hopes)}")
         if self._draw and not self.rejected:

@@ -1,174 +1,251 @@
-"""One run of a job, apart from any network: what each closed round makes of it."""
+"""One run of a job, as a state machine with no I/O.
 
-from pathlib import Path
-from typing import NoReturn
+Events go to its `scheduler`, and the time to `advance`, which says what to do next. The gRPC loop
+and the simulator both drive it.
+"""
 
-from fedstride.common.devices import DeviceChoice
-from fedstride.common.errors import FedstrideError, Halted
+from collections.abc import Mapping
+
+from fedstride.common.algorithm import Contributor, GlobalRound
+from fedstride.common.blobs import Blob
+from fedstride.common.errors import Halted
 from fedstride.common.job import Job
-from fedstride.common.loading import import_algorithm
 from fedstride.common.logs import log
-from fedstride.common.task import overrides
-from fedstride.coordinator.aggregation import Aggregation
-from fedstride.coordinator.divergence import Diverged, Watch, advice
-from fedstride.coordinator.history import Line
-from fedstride.coordinator.holdout import Holdout
-from fedstride.coordinator.journal import Journal
-from fedstride.coordinator.opening import initial_model, open_run
-from fedstride.coordinator.progress import Anchor, Checkpoint, Member
-from fedstride.coordinator.publish import publish
-from fedstride.coordinator.roster import Roster
+from fedstride.common.moves import shares
+from fedstride.coordinator import journal, outliers
+from fedstride.coordinator.actions import (
+    Action,
+    AddNoise,
+    Aggregate,
+    Commit,
+    Diverged,
+    NextGlobal,
+    Spooled,
+)
+from fedstride.coordinator.assignments import Assignments
+from fedstride.coordinator.budget import SiteBudget
+from fedstride.coordinator.changes import adopt_job
+from fedstride.coordinator.decisions import Close, Halt, Retry
+from fedstride.coordinator.judge import Failure, Judge
 from fedstride.coordinator.round import Draw, Round
-from fedstride.coordinator.saving import Saver
-from fedstride.coordinator.spool import Spool
-from fedstride.coordinator.store import RunStore
-from fedstride.coordinator.succession import Succession
+from fedstride.coordinator.run_state import Anchor, Checkpoint, Member, RunState
+from fedstride.coordinator.scheduler import Scheduler, Steps
+from fedstride.coordinator.scores import TRAIN_LOSS, Score, has_losses
 from fedstride.proto import federation_pb2 as pb
 
 
 class Run:
-    def __init__(self, job: Job, folder: Path, store: RunStore, device: DeviceChoice) -> None:
-        """`folder` is where the job's files are."""
-        self.job, self.store = job, store
-        self._is_simulated = store.state.simulated.exists()
-        task, weights = initial_model(job, folder)
-        import_algorithm(job.algorithm.name, folder)
-        self.manifest = weights.manifest
-        # Any script may score, and the last assignment also brings each one the final model.
-        has_tests = task is None or overrides(task, "test_data")
-        self.sites_evaluate = has_tests and not job.privacy.is_differential
-        progress = self.progress = open_run(store, job, weights)
-        self.latest: Line | None = None
-        self.succession = Succession(job, store, progress, self.manifest.moving)
-        self.spool = Spool(store, progress, self.manifest.moving, job)
-        self._aggregation = Aggregation(job, store, progress, self.spool, self.manifest.moving)
-        self._watch = Watch(progress.first_losses)
-        self._holdout = None if task is None else Holdout.of(task, weights, job, device)
-        if job.stop.is_set and job.privacy.is_differential and not self._holdout:
-            raise FedstrideError(
-                "[stop] has no score to go by: differential privacy withholds those of the sites, "
-                "and there is no holdout_data()."
-            )
-        self._saver = Saver(task, weights, store) if task and overrides(task, "save") else None
-        if progress.head.round == 0:
-            self._watch.check_holdout(self._score(progress.head), is_untrained=True)
-        self.commit()
-        self._journal = Journal(job, store.state, progress, self.sites_evaluate)
-
-    @property
-    def is_trained(self) -> bool:
-        return self.progress.head.round >= self.job.rounds or bool(self.early_end)
-
-    @property
-    def early_end(self) -> str:
+    def __init__(
+        self, job: Job, state: RunState, assignments: Assignments, *, is_simulated: bool = False
+    ) -> None:
+        self.job, self.state = job, state
+        self.scheduler = Scheduler(job, state, assignments, is_simulated=is_simulated)
+        self._budget = SiteBudget.of(job, state.privacy)
+        self.judge = Judge(job, state, self.scheduler)
+        self.early_end = ""
         """Why the run ends before the job's rounds, if it does."""
-        privacy, is_short = self._aggregation.privacy, self.progress.head.round < self.job.rounds
-        if privacy and is_short and privacy.is_spent:
-            return f"epsilon is {privacy.epsilon:.4g}, and another round would exceed the budget"
-        return self._journal.stopping.reason
+        self._last_close: float | None = None
+        self._steps = self._run()
 
-    def begin(self, members: dict[str, int]) -> None:
-        """Record who is in, so that a restart need not gather them again."""
-        self._update_members(members)
-        self.commit()
-        self._journal.start_clock()
-
-    def next_round(self, roster: Roster, last: Round | None, *, trains: bool) -> Round:
-        number, draw = self.progress.head.round + 1, None
-        if trains and (survivors := self.progress.survivors) and not self.progress.release:
-            draw = Draw(survivors, quorum=len(survivors))
-        elif trains and self._aggregation.privacy:
-            draw = self._aggregation.privacy.draw(list(roster.members))
-        attempt = last.attempt if last and last.number == number else 0
-        job = self.job
-        return Round(
-            number, job.workers, job.seed, roster, trains=trains, draw=draw, attempt=attempt
-        )
-
-    def needs_secure_sum(self, round_: Round) -> bool:
-        trained = sum(bool(update.examples) for update in round_.accepted.values())
-        return self.job.privacy.secure_aggregation and trained > 1 and not self.progress.release
-
-    def record_survivors(self, names: list[str]) -> None:
-        self.progress.survivors = names
-        self.store.record(self.progress)
-
-    def close(self, round_: Round, members: dict[str, int]) -> None:
-        """Turn the round's accepted updates into the next global, durably."""
-        # Site order, not arrival order, so that sums are the same in every run.
-        updates = dict(sorted(round_.accepted.items(), key=lambda item: members[item[0]]))
-        self._update_members(members)
+    def advance(self, time: float, outcome: object = None) -> Action | None:
+        """The next action, given the `outcome` of the last. None once the job is done."""
+        self.scheduler.tick(time)
         try:
-            self._watch.check_sites(updates.values(), is_untrained=self.progress.head.round == 0)
-            self._journal.score(updates)
-            if round_.trains and not self.is_trained:
-                self._advance(round_, updates)
-        except Diverged as alarm:
-            if self.progress.release:  # it is paid for, and would only diverge again
-                self.progress.release, self.progress.survivors = None, []
-            self.halt(round_, f"it diverged after round {self.progress.head.round}: {alarm}")
-        self.commit()
-        self.spool.recycle()
-        self._journal.stopping.check_metric()
+            return self._steps.send(outcome)
+        except StopIteration:
+            return None
 
-    def halt(self, round_: Round, reason: str) -> NoReturn:
-        self._journal.score(round_.reports)
-        self._watch.condemn(self.progress.checkpoints, round_.reports.values(), reason)
-        self.commit()
-        self.give_up(reason)
-
-    def give_up(self, reason: str) -> NoReturn:
-        """Publish the last good global, and stop with advice."""
-        good = self.publish()
-        result = f"{self.store.state.model} is the last good model, from round {good.round}."
-        raise Halted(reason, f"{result} {advice(reason, good.round, self.progress.head.round)}")
-
-    def finish(self) -> None:
+    def _run(self) -> Steps[None]:
+        scheduler = self.scheduler
+        try:
+            try:
+                result = yield from self._train()
+                yield from self.judge.approve(result)
+            except Failure as failure:
+                yield from self.judge.give_up(str(failure))
+        except Halted as halt:
+            yield from scheduler.dismiss(pb.End(failure=halt.reason))
+            raise
         if self.early_end:
-            log.info("stopping after round %d: %s", self.progress.head.round, self.early_end)
-        self.publish()
+            log.info("stopping after round %d: %s", self.state.round, self.early_end)
+        yield from self.judge.publish(result)
+        yield from scheduler.dismiss(pb.End(result=scheduler.assignments.delivering(result.model)))
+        self.state.members.dismissed = sorted(scheduler.roster.dismissed)
+        yield Commit()
 
-    def publish(self) -> Checkpoint:
-        self.spool.empty()
-        good = self.progress.sound_checkpoints()[-1]
-        publish(self.store, self.progress, good, self.store.state.model)
-        if self._saver:
-            self._saver.save(good.model)
-        return good
+    def _train(self) -> Steps[Checkpoint]:
+        """Play rounds until the job or its [stop] says to end. Returns the model to publish."""
+        model = self.state.model
+        if model.head.condemned:
+            raise Failure(model.head.condemned)
+        while not (stop := (yield from self.judge.early_stop())) and self._has_rounds_left():
+            if self._last_close is None:
+                yield from self._begin()
+            self._follow_roster()
+            round_ = yield from self._gather()
+            self.judge.take_scores(self._in_site_order(round_.accepted))
+            if not (yield from self.judge.early_stop()):
+                yield from self._close(round_)
+        if not stop:
+            yield from self.judge.score(model.head)
+            stop = yield from self.judge.early_stop()
+        self.early_end = stop.reason if stop else self.early_end
+        return stop.result if stop else model.head
 
-    def commit(self) -> None:
-        lines = self.progress.metrics_tail
-        held = (
-            self.progress.held_for_sites(anchors=self.succession.anchored)
-            if self._is_simulated
-            else []
+    def _has_rounds_left(self) -> bool:
+        if (is_short := self.state.round < self.job.rounds) and self._budget:
+            spent = (
+                f"epsilon is {self._budget.epsilon:.4g}, and another round would exceed the budget"
+            )
+            self.early_end = spent * self._budget.is_spent
+        return is_short and not self.early_end
+
+    def _begin(self) -> Steps[None]:
+        """Before the first round that this process trains: wait for the sites that are new."""
+        members, count = self.state.members, self.job.workers.count
+        adopt_job(self.state, self.job)
+        if count > members.awaited:
+            yield from self.scheduler.assemble(
+                min(count, len(members.sites) + count - members.awaited)
+            )
+            members.awaited = count
+            self._follow_roster()
+            yield Commit()
+        self._last_close = self.scheduler.now
+
+    def _gather(self) -> Steps[Round]:
+        """The next round's updates. Only secure aggregation ever needs another attempt."""
+        while True:
+            draw, privacy = self._draw(), self.job.privacy
+            is_judged = not (draw or privacy.is_differential or self.job.algorithm.is_robust)
+            decision: Close | Halt | Retry
+            round_, decision = yield from self.scheduler.gather(
+                draw=draw, find_outliers=self._find_outliers if is_judged else None
+            )
+            self._members = dict(self.scheduler.roster.members)
+            if isinstance(decision, Close) and self._is_masked(round_):
+                decision = yield from self.scheduler.sum_securely(round_)
+            if isinstance(decision, Close):
+                return round_
+            if isinstance(decision, Halt):
+                self.judge.take_scores(self._in_site_order(round_.reports), watch=False)
+                raise Failure(decision.reason)
+            log.warning("%s; nothing was opened, and it starts again", decision.reason)
+            yield Commit()
+
+    def _close(self, round_: Round) -> Steps[None]:
+        """Turn the round's accepted updates into the next global, durably."""
+        state, start = self.state, self.state.model.head
+        updates = self._in_site_order(round_.accepted)
+        for name, update in updates.items():
+            member = state.members.sites.setdefault(name, Member(index=self._members[name]))
+            member.examples = update.examples
+        following = yield from self._aggregate(round_, updates)
+        checkpoint = following.checkpoint
+        if losses := {
+            name: Score(update.train_loss, update.examples)
+            for name, update in updates.items()
+            if has_losses(update)
+        }:
+            checkpoint.scores.columns[TRAIN_LOSS] = losses
+        self.judge.admit(checkpoint, following.step)
+        checkpoint.has_leapt = outliers.note_moves(
+            [round_.moves[name] for name in updates if name in round_.moves], state.metrics
         )
-        self.store.commit(self.progress, held)
-        for line in lines:
-            extra = {"fields": line.figures()}
-            log.info("round %d/%d: %s", line.round, self.job.rounds, line.summary(), extra=extra)
-            self.latest = line
-
-    def _update_members(self, members: dict[str, int]) -> None:
-        known = self.progress.members
-        self.progress.members = {
-            name: known.get(name) or Member(index=index) for name, index in members.items()
-        }
-
-    def _advance(self, round_: Round, updates: dict[str, pb.Update]) -> None:
-        progress, start = self.progress, self.progress.head.blob
+        state.model.residual, state.algorithm = following.residual, following.algorithm
+        state.privacy.close_round()
         for name, update in updates.items():
-            progress.members[name].examples = update.examples
-        checkpoint, step, carried = self.succession.follow(self._aggregation.of(round_, updates))
-        holdout = self._score(checkpoint)
-        self._watch.check_holdout(holdout)
-        for name, update in updates.items():
-            progress.members[name].anchor = Anchor.after(update, start)
-        progress.add(checkpoint, step, carried)
-        privacy = self._aggregation.privacy
-        self._journal.add(round_, updates, holdout, privacy.epsilon if privacy else None)
+            state.members.sites[name].anchor = Anchor.after(update, start.blob)
+        if any(update.lost_memory for update in updates.values()):
+            state.reset_algorithm()
+        self._follow_roster()
+        assert self._last_close is not None
+        seconds, self._last_close = self.scheduler.now - self._last_close, self.scheduler.now
+        journal.open_lines(state, round_, updates, seconds)
+        yield from self.judge.commit(awaits_scores=self.scheduler.assignments.sites_evaluate)
+        if any(update.examples for update in updates.values()):
+            self.judge.ranking.require_metric(is_over=False)
 
-    def _score(self, checkpoint: Checkpoint) -> dict[str, float]:
-        if not self._holdout:
-            return {}
-        return self._holdout.score(self.store.path(checkpoint.model), checkpoint.round)
+    def _aggregate(self, round_: Round, updates: Mapping[str, pb.Update]) -> Steps[NextGlobal]:
+        state, number, job = self.state, round_.number, self.job
+        trained = {name: update for name, update in updates.items() if update.examples}
+        source: Spooled | Blob
+        if budget := self._budget:
+            if not state.privacy.release:  # or else a crash came after it, and it stands
+                deviation = budget.mechanism.noise * budget.guarantee.clip
+                release = yield AddNoise(self._spooled(round_, trained), deviation)
+                budget.charge(release, list(updates))
+                yield Commit(is_between_rounds=False)
+            assert state.privacy.release
+            source = state.privacy.release
+            # The algorithm learns nothing of who took part.
+            closing = GlobalRound(
+                number, job.local.lr, [], job.workers.count, budget.mechanism.rate
+            )
+        elif trained:
+            source, closing = self._spooled(round_, trained), self._closing(number, trained)
+        else:
+            if not round_.rejected:
+                self._require_examples(number)
+            head = state.model.head
+            scores = head.scores.only("holdout")
+            same = Checkpoint(round=number, blob=head.blob, served=head.served, scores=scores)
+            return NextGlobal(same, None, state.model.residual, state.algorithm)
+        following: NextGlobal | Diverged = yield Aggregate(source, closing)
+        if isinstance(following, Diverged):
+            raise self.judge.diverged(str(following))
+        return following
+
+    def _draw(self) -> Draw | None:
+        privacy = self.state.privacy
+        if privacy.survivors and not privacy.release:
+            return Draw(privacy.survivors, quorum=len(privacy.survivors))
+        return self._budget.draw(list(self.scheduler.roster.members)) if self._budget else None
+
+    def _find_outliers(self, round_: Round) -> dict[str, str]:
+        return outliers.find_outliers(round_.accepted, round_.moves, self.state.metrics)
+
+    def _is_masked(self, round_: Round) -> bool:
+        trained = sum(bool(update.examples) for update in round_.accepted.values())
+        return self.scheduler.exchanges_keys and trained > 1 and not self.state.privacy.release
+
+    def _in_site_order(self, updates: Mapping[str, pb.Update]) -> dict[str, pb.Update]:
+        """Not in order of arrival, so that sums are the same in every run."""
+        return dict(sorted(updates.items(), key=lambda item: self._members[item[0]]))
+
+    def _follow_roster(self) -> None:
+        """Record who is in. The algorithm starts afresh if its state holds a site that is gone."""
+        gone = self.state.members.follow(self.scheduler.roster.members)
+        if any(member.anchor and "memory" in member.anchor.state for member in gone):
+            self.state.reset_algorithm()
+
+    def _spooled(self, round_: Round, trained: Mapping[str, pb.Update]) -> Spooled:
+        is_masked = self.job.privacy.secure_aggregation and bool(trained)
+        if is_masked and len(trained) < 2:
+            raise Halted(
+                f"only one site of round {round_.number} has examples, so the secure sum would be "
+                "its update",
+                "Check the sites' data, or choose more workers for each round.",
+            )
+        # Under masks, the dropouts had their shares too.
+        peers = round_.reports.keys() - round_.rejected.keys() if is_masked else trained
+        examples = {name: round_.reports[name].examples for name in peers}
+        parts = shares(examples, self.job.algorithm.max_share) if trained else {}
+        by_index = {self._members[name]: parts[name] for name in trained}
+        return Spooled(round_.number, by_index, round_.residue if is_masked else None)
+
+    def _closing(self, number: int, trained: Mapping[str, pb.Update]) -> GlobalRound:
+        members = self.state.members.sites
+        sizes = [member.examples for member in members.values() if member.examples is not None]
+        contributors = [Contributor(each.examples, max(1, each.steps)) for each in trained.values()]
+        total = sum(sizes) * len(members) / len(sizes)
+        turnout = len(trained) / max(1, len(members) - sizes.count(0))
+        return GlobalRound(number, self.job.local.lr, contributors, total, turnout)
+
+    def _require_examples(self, number: int) -> None:
+        sizes = [member.examples for member in self.state.members.sites.values()]
+        if not any(sizes) and (None not in sizes or number == self.job.rounds):
+            raise Halted(
+                "every site is empty, with no training examples",
+                "Check each worker's --data and the task's train_data().",
+            )

@@ -18,7 +18,7 @@ class Saver:
 
     def save(self, moving: Blob) -> None:
         """The folder appears whole or not at all."""
-        weights, folder = self.weights, self.store.state.saved
+        weights, folder = self.weights, self.store.folder.saved
         weights.refresh()
         weights.load(weights.manifest.moving, map_file(self.store.path(moving)))
         draft = folder.with_name(f".{folder.name}.draft")

@@ -16,7 +16,6 @@ from fedstride.coordinator.authority import Authority
 from fedstride.coordinator.layout import CoordinatorState
 from fedstride.coordinator.sites import Sites
 from fedstride.coordinator.status import Status
-from fedstride.coordinator.store import RunStore
 
 
 @dataclass(frozen=True)
@@ -65,32 +64,31 @@ async def _serve(
 
     # These import torch, which takes seconds; `invite` works from here on.
     from fedstride.common.devices import use_device
-    from fedstride.coordinator.conductor import Conductor
+    from fedstride.coordinator.executor import Executor
+    from fedstride.coordinator.loop import Loop
     from fedstride.coordinator.reporter import Reporter
-    from fedstride.coordinator.run import Run
     from fedstride.coordinator.service import Service
 
     device = use_device(host.device, host.threads)
-    run = Run(job, folder, RunStore(state), device)
-    conductor = Conductor(run, Sites(state))
-    reporter = Reporter(conductor, watch)
-    server.add_generic_rpc_handlers([Service(conductor, authority).handler()])
+    loop = Loop(Executor(job, folder, state, device), Sites(state))
+    reporter = Reporter(loop, watch)
+    server.add_generic_rpc_handlers([Service(loop, authority).handler()])
     # Started first, so that a resumed round is open before any worker asks for it.
-    conducting = asyncio.create_task(conductor.conduct())
+    driving = asyncio.create_task(loop.drive())
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_let_calls_end)
         for each in servers:
             await each.start()
             stack.push_async_callback(each.stop, grace=0.5)
         log.info("listening on %s; workers reach it at %s", bound, advertised)
-        ticking = asyncio.create_task(reporter.tick_forever())
-        await asyncio.wait([conducting])
-        ticking.cancel()
-        await asyncio.wait([ticking])
+        reporting = asyncio.create_task(reporter.report_forever())
+        await asyncio.wait([driving])
+        reporting.cancel()
+        await asyncio.wait([reporting])
         with suppress(OSError):  # the failure may be of this very disk
-            failure = conducting.exception()
+            failure = driving.exception()
             await reporter.report(describe(failure) if failure else "")
-    conducting.result()
+    driving.result()
     log.info("done: the model is %s", state.model)
 
 

@@ -12,21 +12,22 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
+from fedstride.common.blobs import Blob
 from fedstride.common.credentials import fingerprint
 from fedstride.common.framing import SERVICE, reader
 from fedstride.coordinator.authority import Authority
-from fedstride.coordinator.conductor import Conductor
 from fedstride.coordinator.gate import Abort, Caller, Context
+from fedstride.coordinator.loop import Loop
 from fedstride.coordinator.threads import in_thread
 from fedstride.coordinator.transfers import Transfers
 from fedstride.proto import federation_pb2 as pb
 
 
 class Service:
-    def __init__(self, conductor: Conductor, authority: Authority) -> None:
-        self._conductor, self._hall, self._authority = conductor, conductor.hall, authority
-        self._serve = conductor.hall.gate.serve
-        self._transfers = Transfers(conductor)
+    def __init__(self, loop: Loop, authority: Authority) -> None:
+        self._loop, self._authority = loop, authority
+        self._serve = loop.gate.serve
+        self._transfers = Transfers(loop)
 
     def handler(self) -> grpc.GenericRpcHandler:
         """In place of the generated one, since transfers frame their own chunks."""
@@ -54,30 +55,33 @@ class Service:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def _enrol(self, request: pb.EnrolRequest, _: Context, caller: Caller) -> pb.Certificate:
-        key, sites = _requested_key(request.signing_request), self._hall.sites
+        key, sites = _requested_key(request.signing_request), self._loop.sites
         await in_thread(sites.enrol, caller.index, caller.key, fingerprint(key))
         return self._certify(caller, key)
 
     async def _attend(self, _: object, context: Context, caller: Caller) -> None:
-        attendees = self._hall.attendees
-        changed = attendees[caller.name] = asyncio.Event()
-        self._hall.hear(caller, pb.Heartbeat())
+        loop, name = self._loop, caller.name
+        changed = loop.streams[name] = asyncio.Event()
+        loop.scheduler.roster.connected.add(name)
+        loop.scheduler.hear(name, caller.index, pb.Heartbeat())
         speaking = asyncio.create_task(self._speak(context, caller, changed))
         speaking.add_done_callback(self._check_speaker)
         try:
             while isinstance(heartbeat := await context.read(), pb.Heartbeat):
-                self._hall.gate.charge(caller.key)
-                self._hall.hear(caller, heartbeat)
+                loop.gate.charge(caller.key)
+                if loop.scheduler.hear(name, caller.index, heartbeat):
+                    loop.wake()
                 changed.set()  # the moment to look at its certificate's age
         finally:
             speaking.cancel()
-            del attendees[caller.name]
+            del loop.streams[name]
+            loop.scheduler.roster.connected.discard(name)
 
     async def _speak(self, context: Context, caller: Caller, changed: asyncio.Event) -> None:
         renewal_due = self._authority.renewal_due(caller.certificate)
         told = None
         with suppress(grpc.aio.BaseError):  # a broken stream ends the reading too
-            welcome = self._conductor.assignments.welcome
+            welcome = self._loop.scheduler.assignments.welcome
             await context.write(pb.Directive(welcome=welcome(caller.name, caller.index)))
             while True:
                 changed.clear()
@@ -86,25 +90,29 @@ class Service:
                     renewed = x509.load_pem_x509_certificate(renewal.chain)
                     renewal_due = self._authority.renewal_due(renewed)
                     await context.write(pb.Directive(renewal=renewal))
-                if (directive := self._conductor.directive(caller.name)) != told:
+                if (directive := self._loop.scheduler.directive(caller.name)) != told:
                     # Never on a new stream, in case an enclosure was too much for the last.
                     is_new, told = told is None, directive
                     await context.write(directive if is_new else self._with_enclosure(directive))
                 await changed.wait()
 
     def _with_enclosure(self, directive: pb.Directive) -> pb.Directive:
-        if not (directive.HasField("assignment") and self._conductor.round):
+        """Add the one blob that an assignment's worker needs, if that is known and small."""
+        assignment, scheduler = directive.assignment, self._loop.scheduler
+        blob = assignment.steps[-1].difference if assignment.steps else assignment.start
+        is_known = not assignment.steps or assignment.anchor.round == assignment.ticket.round - 1
+        if not (blob.digest and is_known and scheduler.assignments.is_small(blob.size)):
             return directive
-        enclosure = self._conductor.assignments.enclosure(directive.assignment)
-        self._conductor.round.bytes_down += len(enclosure)
-        return pb.Directive(assignment=directive.assignment, enclosure=enclosure)
+        scheduler.note_download(blob.size)
+        enclosure = self._loop.executor.store.path(Blob.from_proto(blob)).read_bytes()
+        return pb.Directive(assignment=assignment, enclosure=enclosure)
 
     def _check_speaker(self, speaking: "asyncio.Task[None]") -> None:
         if not speaking.cancelled() and isinstance(error := speaking.exception(), Exception):
-            self._hall.fail(error)
+            self._loop.fail(error)
 
     def _certify(self, caller: Caller, key: CertificatePublicKeyTypes) -> pb.Certificate:
-        subject = self._hall.sites.entries[caller.index].worker_subject
+        subject = self._loop.sites.entries[caller.index].worker_subject
         return pb.Certificate(chain=self._authority.certify_worker(subject, key).encode())
 
 

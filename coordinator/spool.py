@@ -13,7 +13,7 @@ from fedstride.common.fixed_point import FixedPoint
 from fedstride.common.job import Recipe
 from fedstride.common.packing import Packing
 from fedstride.coordinator.inspection import Inspection
-from fedstride.coordinator.progress import Progress
+from fedstride.coordinator.run_state import RunState
 from fedstride.coordinator.store import RunStore
 
 
@@ -26,21 +26,19 @@ class Damaged(Exception):
 
 
 class Spool:
-    def __init__(
-        self, store: RunStore, progress: Progress, packing: Packing, recipe: Recipe
-    ) -> None:
+    def __init__(self, store: RunStore, state: RunState, packing: Packing, recipe: Recipe) -> None:
         codec = Codec.named(recipe.transport.compression, packing)
         self.fixed_point = FixedPoint.of(recipe.privacy, packing)
         packing = self.fixed_point.masked if self.fixed_point else packing
         self.update_size = codec.size if codec else packing.size
-        self._folder, self._spares = files.make_folder(store.state.spool), Spares()
-        self._store, self._progress, self._packing, self._codec = store, progress, packing, codec
+        self._folder, self._spares = files.make_folder(store.folder.spool), Spares()
+        self._store, self._state, self._packing, self._codec = store, state, packing, codec
 
     def path(self, number: int, index: int) -> Path:
-        return self._folder / f"{self._progress.lineage}-{number}-{index}"
+        return self._folder / f"{self._state.lineage}-{number}-{index}"
 
     def intake(self, number: int, index: int, afresh: bool) -> "Intake":
-        path, start = self.path(number, index), self._store.path(self._progress.head.blob)
+        path, start = self.path(number, index), self._store.path(self._state.model.head.blob)
         return Intake(path, self._packing, start, self._codec, self._spares, afresh=afresh)
 
     def recycle(self) -> None:
@@ -69,7 +67,7 @@ class Intake:
     ) -> None:
         self._path, self._start, self._codec = path, start, codec
         self._size = codec.size if codec else packing.size
-        self._inspection = Inspection(packing, start)
+        self.inspection = Inspection(packing, start)
         arriving = path.with_suffix(".difference") if codec else path
         if afresh:
             arriving.unlink(missing_ok=True)
@@ -99,11 +97,11 @@ class Intake:
         if self._codec:
             with files.open_private(self._path, "wb") as file:
                 for piece in self._codec.apply(self._start, self.arrival.path):
-                    self._inspection.add(piece)
+                    self.inspection.add(piece)
                     file.write(piece)
-        if self._inspection.defect:
-            raise Defect(self._inspection.defect)
+        if self.inspection.defect:
+            raise Defect(self.inspection.defect)
 
     def _inspect_as_it_comes(self, chunk: Bytes) -> None:
         if not self._codec:
-            self._inspection.add(chunk)
+            self.inspection.add(chunk)

@@ -9,8 +9,11 @@ from fedstride.common import files
 from fedstride.common.errors import FedstrideError
 from fedstride.coordinator.history import Line
 from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.progress import Progress
+from fedstride.coordinator.migration import read_state
+from fedstride.coordinator.run_state import RunState
 from fedstride.coordinator.sites import Entry, Sites
+
+State = Literal["starting", "waiting", "running", "done", "failed", "stopped"]
 
 
 class WorkerStatus(BaseModel):
@@ -22,7 +25,7 @@ class WorkerStatus(BaseModel):
 
 
 class Status(BaseModel):
-    state: Literal["starting", "waiting", "running", "done", "failed", "stopped"]
+    state: State
     round: int = 0
     """How many rounds have finished."""
     rounds: int | None = None
@@ -34,6 +37,10 @@ class Status(BaseModel):
     latest: Line | None = None
     checkpoints: list[int] = []
     best: int | None = None
+    model: int | None = None
+    """The round of model.safetensors."""
+    stale_model: str = ""
+    """Says so if that is older than the run."""
 
 
 def standing(entry: Entry) -> str:
@@ -54,8 +61,7 @@ def read_status(state: CoordinatorState) -> Status:
         if status.state not in ("done", "failed"):
             status.state = "stopped"
         if state.progress.exists():  # the snapshot may be a moment behind
-            progress = files.read_record(state.progress, Progress)
-            status = status.model_copy(update=position(progress))
+            status = status.model_copy(update=position(read_state(state)))
             if status.state == "done" and status.round != status.rounds and not status.early_end:
                 status.state = "stopped"
     known = {worker.name: worker for worker in status.workers}
@@ -68,6 +74,13 @@ def read_status(state: CoordinatorState) -> Status:
     return status
 
 
+def stale_model(state: CoordinatorState) -> str:
+    """Says so if the folder's model.safetensors is older than its run."""
+    with suppress(OSError, FedstrideError):
+        return read_state(state).model.staleness()
+    return ""
+
+
 def _predates_this_start(state: CoordinatorState) -> bool:
     """Each start announces its address anew."""
     with suppress(FileNotFoundError):
@@ -75,10 +88,12 @@ def _predates_this_start(state: CoordinatorState) -> bool:
     return False
 
 
-def position(progress: Progress) -> dict[str, Any]:
+def position(state: RunState) -> dict[str, Any]:
     return {
-        "round": progress.head.round,
-        "rounds": progress.job["rounds"],
-        "checkpoints": [checkpoint.round for checkpoint in progress.sound_checkpoints()],
-        "best": progress.best.round,
+        "round": state.round,
+        "rounds": state.job["rounds"],
+        "checkpoints": [checkpoint.round for checkpoint in state.model.sound()],
+        "best": state.model.best_or_last().round,
+        "model": state.model.published.round if state.model.published else None,
+        "stale_model": state.model.staleness(),
     }

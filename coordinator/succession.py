@@ -17,10 +17,10 @@ from fedstride.common.loading import imported_algorithm
 from fedstride.common.numbers import Array, is_floating, narrow, widen
 from fedstride.common.packing import Packing, Span
 from fedstride.common.unmoved import find_unmoved, restore
+from fedstride.coordinator.actions import Diverged, NextGlobal
 from fedstride.coordinator.aggregate import narrow_beside_infinities
 from fedstride.coordinator.aggregation import Aggregate
-from fedstride.coordinator.divergence import Diverged
-from fedstride.coordinator.progress import Carried, Checkpoint, Progress, Step
+from fedstride.coordinator.run_state import AlgorithmState, Checkpoint, RunState, Step
 from fedstride.coordinator.store import RunStore
 
 # Round t weighs about t ** AVERAGE_POWER, so the average spans a run's last part at any length.
@@ -28,19 +28,16 @@ AVERAGE_POWER = 6
 
 
 class Succession:
-    def __init__(self, job: Job, store: RunStore, progress: Progress, packing: Packing) -> None:
-        self._store, self._progress, self._packing = store, progress, packing
+    def __init__(self, job: Job, store: RunStore, state: RunState, packing: Packing) -> None:
+        self._store, self._state, self._packing = store, state, packing
         self._new_algorithm = users_code()(imported_algorithm(job.algorithm))
         self._codec = Codec.named(job.transport.compression, packing)
         algorithm, chosen = self._new_algorithm(), job.algorithm.average
         self.anchored = algorithm.anchored
         self._averages = algorithm.averages if chosen is None else chosen
 
-    def follow(self, aggregate: Aggregate | None) -> tuple[Checkpoint, Step | None, Carried]:
-        store, head, carried = self._store, self._progress.head, self._progress.carried
-        if not aggregate:
-            same = Checkpoint(round=head.round + 1, blob=head.blob, served=head.served)
-            return same, None, carried
+    def follow(self, aggregate: Aggregate) -> NextGlobal:
+        store, head, carried = self._store, self._state.model.head, self._state.algorithm
         closing, mean, updates = aggregate
         algorithm = self._new_algorithm()
         algorithm.numbers = dict(carried.numbers)
@@ -70,13 +67,12 @@ class Succession:
             blob, difference, residual = self._save(pieces())
         with users_code():
             algorithm.conclude(closing)
-        return (
+        return NextGlobal(
             Checkpoint(round=closing.number, blob=blob, served=served.blob if served else None),
             difference,
-            Carried(
-                residual=residual,
-                kept={name: draft.blob for name, draft in kept.items()},
-                numbers=algorithm.numbers,
+            residual,
+            AlgorithmState(
+                kept={name: draft.blob for name, draft in kept.items()}, numbers=algorithm.numbers
             ),
         )
 
@@ -84,17 +80,17 @@ class Succession:
     def _average(self, span: Span, latest: Bytes, number: int) -> Bytes:
         if not (self._averages and is_floating(span.dtype) and number > 1):
             return latest
-        earlier, values = self._store.path(self._progress.head.model), widen(latest, span.dtype)
+        earlier, values = self._store.path(self._state.model.head.model), widen(latest, span.dtype)
         lag = (number - 1) / (number + AVERAGE_POWER)
         average = values - lag * np.nan_to_num(values - span.values(earlier), posinf=0, neginf=0)
         return narrow_beside_infinities(average, span, earlier)
 
     def _save(self, pieces: Iterable[Bytes]) -> tuple[Blob, Step | None, Blob | None]:
         """Under compression, the next global is as near as one difference gets."""
-        store, base = self._store, self._progress.head.blob
+        store, base = self._store, self._state.model.head.blob
         if not self._codec:
             return store.put(pieces), None, None
-        residual = self._progress.carried.residual
+        residual = self._state.model.residual
         owed = store.path(residual) if residual else None
         difference, residual = self._codec.encode(store.path(base), pieces, owed, store.put)
         step = Step(base=base, difference=store.put(difference), bits=self._codec.bits)

@@ -25,6 +25,7 @@ def print_status(status: Status) -> None:
         *_details(status),
         f"checkpoints of rounds {kept}; the best is {status.best}" * bool(kept),
         status.error,
+        status.stale_model,
     ):
         if line:
             console.print(Text(plain(line)), soft_wrap=True)

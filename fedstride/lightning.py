@@ -1,14 +1,17 @@
 """Federates a Lightning trainer: `Trainer(max_epochs=-1, callbacks=[Join(...)])`."""
 
+import inspect
 import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 from torch.optim.lr_scheduler import OneCycleLR
 
-from fedstride.common.errors import requiring_extra
+from fedstride.common.errors import FedstrideError, requiring_extra
+from fedstride.joining.api import membership_of, planned_rounds
 from fedstride.joining.loaders import batch_size
 from fedstride.joining.turns import Turns
 
@@ -32,6 +35,17 @@ class Join(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed = state_dict
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        """While the optimisers are made, a trainer with no limit is as long as the job."""
+        self._class = type(trainer)
+        if stage == "fit" and trainer.max_epochs == trainer.max_steps == -1:
+            # A property, so that only a script that reads it waits for the coordinator here.
+            estimate = {"estimated_stepping_batches": property(cache(self._planned_steps))}
+            trainer.__class__ = type(self._class.__name__, (self._class,), estimate)
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.__class__ = self._class
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._step, self._loaders = trainer.global_step, _loaders(trainer)
@@ -82,6 +96,17 @@ class Join(Callback):
     def on_exception(self, *_: Any, **__: Any) -> None:
         if self._turns:
             self._turns.leave()
+
+    def _planned_steps(self, trainer: Trainer) -> int:
+        if (steps := self._options.get("steps")) is None:
+            trainer.fit_loop.setup_data()
+            if trainer.num_training_batches == float("inf"):
+                raise FedstrideError("The training data has no length, so give Join steps=.")
+            steps = -(-trainer.num_training_batches // trainer.accumulate_grad_batches)
+        where = self._options.keys() & inspect.signature(membership_of).parameters
+        membership = membership_of(**{name: self._options[name] for name in where})
+        rounds = planned_rounds(membership) if trainer.is_global_zero else 0
+        return int(steps * trainer.strategy.broadcast(rounds))
 
     def _examples(self, batch: Any, index: int) -> int:
         if all(sizes := [batch_size(loader, index) for loader in self._loaders]):

@@ -152,7 +152,6 @@ class Welcome(google.protobuf.message.Message):
     run: builtins.str
     lease_seconds: builtins.float
     rounds: builtins.int
-    """only where workers must spread a privacy budget over them"""
     @property
     def site(self) -> global___Site: ...
     @property
@@ -211,12 +210,15 @@ class Ticket(google.protobuf.message.Message):
     ROUND_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
     RECIPE_FIELD_NUMBER: builtins.int
+    SCORED_FIELD_NUMBER: builtins.int
     run: builtins.str
     lineage: builtins.int
     round: builtins.int
     attempt: builtins.int
     recipe: builtins.str
     """its digest, since a restart may change it within a round"""
+    scored: builtins.str
+    """the model's digest, where it is only scored"""
     def __init__(
         self,
         *,
@@ -225,8 +227,9 @@ class Ticket(google.protobuf.message.Message):
         round: builtins.int = ...,
         attempt: builtins.int = ...,
         recipe: builtins.str = ...,
+        scored: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "lineage", b"lineage", "recipe", b"recipe", "round", b"round", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "lineage", b"lineage", "recipe", b"recipe", "round", b"round", "run", b"run", "scored", b"scored"]) -> None: ...
 
 global___Ticket = Ticket
 
@@ -259,10 +262,13 @@ class Assignment(google.protobuf.message.Message):
     GRANTED_FIELD_NUMBER: builtins.int
     SHARED_FIELD_NUMBER: builtins.int
     NUMBERS_FIELD_NUMBER: builtins.int
+    PROBE_FIELD_NUMBER: builtins.int
     train: builtins.bool
     evaluate: builtins.bool
     granted: builtins.bool
     """the update is so small that it need not wait for a grant"""
+    probe: builtins.bool
+    """without a test loss, give the loss on a few training batches"""
     @property
     def ticket(self) -> global___Ticket: ...
     @property
@@ -297,9 +303,10 @@ class Assignment(google.protobuf.message.Message):
         granted: builtins.bool = ...,
         shared: global___Blob | None = ...,
         numbers: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        probe: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["anchor", b"anchor", "shared", b"shared", "start", b"start", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "shared", b"shared", "start", b"start", "steps", b"steps", "ticket", b"ticket", "train", b"train"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "probe", b"probe", "shared", b"shared", "start", b"start", "steps", b"steps", "ticket", b"ticket", "train", b"train"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -331,31 +338,43 @@ global___Step = Step
 class Anchor(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class StateEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___Blob: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___Blob | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ROUND_FIELD_NUMBER: builtins.int
     BLOB_FIELD_NUMBER: builtins.int
-    RESIDUAL_FIELD_NUMBER: builtins.int
-    MEMORY_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
     round: builtins.int
     @property
     def blob(self) -> global___Blob: ...
     @property
-    def residual(self) -> global___Blob:
+    def state(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Blob]:
         """as that round's update named it"""
-
-    @property
-    def memory(self) -> global___Blob:
-        """likewise"""
 
     def __init__(
         self,
         *,
         round: builtins.int = ...,
         blob: global___Blob | None = ...,
-        residual: global___Blob | None = ...,
-        memory: global___Blob | None = ...,
+        state: collections.abc.Mapping[builtins.str, global___Blob] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["blob", b"blob", "memory", b"memory", "residual", b"residual"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blob", b"blob", "memory", b"memory", "residual", b"residual", "round", b"round"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["blob", b"blob"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blob", b"blob", "round", b"round", "state", b"state"]) -> None: ...
 
 global___Anchor = Anchor
 
@@ -374,14 +393,21 @@ class End(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FAILURE_FIELD_NUMBER: builtins.int
+    RESULT_FIELD_NUMBER: builtins.int
     failure: builtins.str
     """empty when the job is done"""
+    @property
+    def result(self) -> global___Assignment:
+        """brings the published model to a worker that wants it"""
+
     def __init__(
         self,
         *,
         failure: builtins.str = ...,
+        result: global___Assignment | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "result", b"result"]) -> None: ...
 
 global___End = End
 
@@ -492,6 +518,40 @@ class Update(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class StateEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___Blob: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___Blob | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class ScoredExamplesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TICKET_FIELD_NUMBER: builtins.int
     MANIFEST_DIGEST_FIELD_NUMBER: builtins.int
     EXAMPLES_FIELD_NUMBER: builtins.int
@@ -500,9 +560,11 @@ class Update(google.protobuf.message.Message):
     TEST_EXAMPLES_FIELD_NUMBER: builtins.int
     TEST_FIELD_NUMBER: builtins.int
     DEFECT_FIELD_NUMBER: builtins.int
-    RESIDUAL_FIELD_NUMBER: builtins.int
     GRANTED_FIELD_NUMBER: builtins.int
-    MEMORY_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    LOST_MEMORY_FIELD_NUMBER: builtins.int
+    SCORED_EXAMPLES_FIELD_NUMBER: builtins.int
+    PROBED_EXAMPLES_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     EPSILON_FIELD_NUMBER: builtins.int
     KEYS_FIELD_NUMBER: builtins.int
@@ -519,6 +581,10 @@ class Update(google.protobuf.message.Message):
     """why the worker has no tensors to offer"""
     granted: builtins.bool
     """its tensors follow at once, from their start"""
+    lost_memory: builtins.bool
+    """the algorithm's memory that the anchor names was damaged or gone"""
+    probed_examples: builtins.int
+    """the site's training examples, if first_loss is of a probe"""
     steps: builtins.int
     epsilon: builtins.float
     """Under privacy.per_example: what the site has spent on this run, this update included, at the
@@ -535,12 +601,14 @@ class Update(google.protobuf.message.Message):
     @property
     def test(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     @property
-    def residual(self) -> global___Blob:
-        """under compression: what the worker owes from now on, if this counts"""
+    def state(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Blob]:
+        """What the site carries from now on, if this counts: the algorithm's "memory", compression's
+        "residual", its "position" in its data.
+        """
 
     @property
-    def memory(self) -> global___Blob:
-        """what the algorithm carries at this site from now on, if this counts"""
+    def scored_examples(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """of each test score that NaNs left with fewer"""
 
     @property
     def keys(self) -> global___Keys:
@@ -559,9 +627,11 @@ class Update(google.protobuf.message.Message):
         test_examples: builtins.int = ...,
         test: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         defect: builtins.str = ...,
-        residual: global___Blob | None = ...,
         granted: builtins.bool = ...,
-        memory: global___Blob | None = ...,
+        state: collections.abc.Mapping[builtins.str, global___Blob] | None = ...,
+        lost_memory: builtins.bool = ...,
+        scored_examples: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        probed_examples: builtins.int = ...,
         steps: builtins.int = ...,
         epsilon: builtins.float = ...,
         keys: global___Keys | None = ...,
@@ -569,8 +639,8 @@ class Update(google.protobuf.message.Message):
         shares: global___Shares | None = ...,
         restarted: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["keys", b"keys", "memory", b"memory", "residual", b"residual", "shares", b"shares", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "manifest_digest", b"manifest_digest", "memory", b"memory", "phase", b"phase", "residual", b"residual", "restarted", b"restarted", "shares", b"shares", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["keys", b"keys", "shares", b"shares", "ticket", b"ticket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "phase", b"phase", "probed_examples", b"probed_examples", "restarted", b"restarted", "scored_examples", b"scored_examples", "shares", b"shares", "state", b"state", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
 
 global___Update = Update
 

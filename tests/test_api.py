@@ -108,7 +108,7 @@ class HeavyBall(fedstride.Algorithm):
     keeps = ("velocity",)
 
     def combine(self, block):
-        block.kept["velocity"] += block.mean - block.start
+        block.kept["velocity"] += block.mean - block.start - block.kept["velocity"] / 2
         return block.start + block.kept["velocity"]
 
 KEYS |= dict(state="state", rounds=3, algorithm=HeavyBall)
@@ -121,7 +121,7 @@ KEYS |= dict(state="state", rounds=3, algorithm=HeavyBall)
             started.extend(psutil.Process(notebook.kernel.provisioner.pid).children(True))
             notebook.kernel.interrupt_kernel()
 
-    # The means are 2, 3 and 4.5, the velocities 2, 3 and 2.5, and so w is 2, 5 and 7.5.
+    # The means are 2, 3 and 4, the velocities 2, 2 and 1, and so w is 2, 4 and 5.
     reply = notebook.execute('fedstride.run(Pull, options={"pause_at": 5}, **KEYS)', interrupt)
     assert reply["ename"] == "KeyboardInterrupt"
     assert len(started) >= 4 and not scratch()  # the command, its coordinator and two workers
@@ -130,7 +130,7 @@ KEYS |= dict(state="state", rounds=3, algorithm=HeavyBall)
     notebook.execute("model, history = fedstride.run(Pull, **KEYS)")
     assert "resuming after round 2" in notebook.shown
     notebook.execute('print(model["w"].item(), [line["holdout"]["loss"] for line in history])')
-    assert notebook.shown == "7.5 [2.0, 0.5, 6.125]\n"
+    assert notebook.shown == "5.0 [2.0, 0.0, 0.5]\n"
     assert not list(Path("state").rglob("*.pickle"))
 
     faulty = """

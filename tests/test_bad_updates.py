@@ -10,7 +10,6 @@ import pytest
 
 from fedstride.common import limits
 from fedstride.common.blobs import Blob
-from fedstride.coordinator.divergence import Diverged, Watch
 from fedstride.proto import federation_pb2 as pb
 from tests.support import reference
 from tests.support.faults import limit
@@ -105,16 +104,13 @@ def test_a_run_that_cannot_reach_its_quorum_stops_with_its_last_good_model(fed):
     assert fed.status().state == "failed" and len(fed.lines()) == 1
 
 
-@pytest.mark.parametrize(
-    ("task", "good", "model"), [("Bowl", 2, [1, 16, 8.5]), ("ScoredBowl", 1, [1, -4, -1.5])]
-)
-def test_a_diverged_model_is_never_published(fed, task, good, model):
+@pytest.mark.parametrize("task", ["Bowl", "TestedBowl", "ScoredBowl"])
+def test_a_diverged_model_is_never_published(fed, task):
     # Each step multiplies the distance by -4 and the loss by 16: all finite, and 4096 by round 3.
-    # Round 1 leaves a loss of 10, the most that passes. With no scores, that shows a round later.
     fed.job(task, 10, 1, local={"lr": 5}, algorithm={"name": "fedavg"})
-    fed.run().fails("it diverged", f"last good model, from round {good}")
-    assert fed.model()["w"].tolist() == model
-    fed.admin("rollback", good).succeeds()
+    fed.run().fails("it diverged", "last good model, from round 0")
+    assert fed.model()["w"].tolist() == [1, 1, 1]
+    fed.admin("rollback", 0).succeeds()
     fed.run("--set", "local.lr=1").succeeds()
     assert fed.model()["w"].tolist() == [1, 0, 0.5]
 
@@ -157,20 +153,6 @@ def test_connections_past_the_limit_are_refused_while_others_carry_on(fed):
 def test_a_restart_does_not_publish_what_the_last_scores_condemned(fed):
     fed.job("TestedBowl", 3, 1, local={"lr": 5}, algorithm={"name": "fedavg"})
     for _ in range(2):
-        fed.run().fails("it diverged after round 3: the test loss", "fedstride rollback 1")
-        assert fed.model()["w"].tolist() == [1, -4, -1.5]
+        fed.run().fails("round 3 is ruined: the test loss", "fedstride rollback 0")
+        assert fed.model()["w"].tolist() == [1, 1, 1]
     fed.admin("export", 3, "--out", "x").fails("no checkpoint of round 3")
-
-
-def test_one_site_can_neither_raise_the_alarm_nor_silence_it():
-    def updates(*losses):
-        return [
-            pb.Update(examples=1, first_loss=x, train_loss=x, test={"loss": x} if x > 9 else {})
-            for x in losses
-        ]
-
-    watch = Watch({})
-    watch.check_sites(updates(2, 3, 1e308), is_untrained=True)
-    watch.check_sites(updates(2, 3, float("inf")), is_untrained=False)
-    with pytest.raises(Diverged, match="training loss started at 3 and is 4e"):
-        watch.check_sites(updates(2, 4000, 4000), is_untrained=False)

@@ -51,8 +51,8 @@ class Plain(fedstride.Task):
 
 def test_scores_weigh_a_short_batch_by_its_size():
     data = TensorDataset(torch.tensor([[9.0, 0], [9, 0], [9, 0]]), torch.tensor([0, 0, 1]))
-    scores = evaluate(Plain(), nn.Identity(), Batches(data, 2, CPU))
-    assert scores == pytest.approx({"accuracy": 2 / 3, "loss": 3}, abs=1e-3)
+    scores = evaluate(Plain(), nn.Identity(), Batches(data, 2, CPU).counted())
+    assert scores.means == pytest.approx({"accuracy": 2 / 3, "loss": 3}, abs=1e-3)
 
 
 def test_the_default_loss_says_what_to_do_about_dicts():
@@ -66,5 +66,5 @@ def test_a_bad_metric_is_not_quoted_where_the_coordinator_would_see_it():
             return {"name": "Patient 4711"}
 
     with pytest.raises(FedstrideError, match="one number for each name") as caught:
-        evaluate(Chatty(), nn.Identity(), [None])
+        evaluate(Chatty(), nn.Identity(), [(None, 1)])
     assert "4711" not in str(caught.value)

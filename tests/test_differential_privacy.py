@@ -126,13 +126,13 @@ def test_the_budget_outlasts_a_crash_a_rollback_and_more_rounds(fed):
     fed.job("Flat", 4, 2, privacy={"per_site.epsilon": 2}, **FEDAVG)
     crash = die("before", "coordinator.succession:Succession.follow", 2)
     assert fed.simulate("--processes=1", setup=crash).wait() == -signal.SIGKILL
-    drawn = json.loads((fed.state / "run.json").read_text())["release"]
-    crash = die("after", "coordinator.store:RunStore.record", 5)
+    drawn = json.loads((fed.state / "run.json").read_text())["privacy"]["release"]
+    crash = die("after", "coordinator.store:RunStore.record", 3)
     assert fed.simulate("--processes=1", setup=crash).wait() == -signal.SIGKILL
     progress = json.loads((fed.state / "run.json").read_text())
-    assert progress["checkpoints"][2]["blob"] == drawn
+    assert progress["model"]["checkpoints"][2]["blob"] == drawn
     assert fed.lines()[1]["workers"] == ["site-0", "site-1"]
-    assert [times for _, times in progress["ledger"]["uses"]] == [3]
+    assert [times for _, times in progress["privacy"]["ledger"]["uses"]] == [3]
     fed.admin("rollback", "1").succeeds()
     for more in ([], ["--set=rounds=40"]):
         assert "would exceed the budget" in fed.simulate(*more).succeeds().stderr

@@ -30,7 +30,7 @@ def test_fashion(fed):
         for name, header, body in (("images-idx3", 16, images), ("labels-idx1", 8, labels)):
             content = gzip.compress(bytes(header) + body.tobytes())
             (fed.folder / f"{part}-{name}-ubyte.gz").write_bytes(content)
-    settings = "--set", "rounds=12", "--set", "workers={count=3}"
+    settings = "--set", "rounds=12", "--set", "workers={count=3,quorum=3}"
     arguments = EXAMPLES / "fashion/job.toml", "--state", fed.state, *settings
     fed.command("run", *arguments, environment={"FASHION_MNIST": str(fed.folder)}).succeeds()
     assert sum(worker.examples for worker in fed.status().workers) == 400

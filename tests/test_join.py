@@ -90,12 +90,13 @@ def test_a_script_started_after_the_end_still_gets_the_final_model(fed, monkeypa
     monkeypatch.setattr("fedstride.worker.loop.DEFAULT_LEASE", 0.01)
     assert climb(fed) == pytest.approx(CLIMB[-1:])
     (fed.folder / "site-0/final.json").unlink()
-    assert climb(fed) == [-99]
-    assert "was not sent its final model" in caplog.text
+    assert "as this site last heard of it" in caplog.text
+    with pytest.raises(fedstride.FedstrideError, match="does not hold its final model"):
+        climb(fed)
 
 
 def test_losses_and_scores_reach_the_coordinator_and_can_stop_the_run(fed):
-    stop = {"metric": "height", "target": 3.0}
+    stop = {"metric": "height", "target": 3.0, "better": "higher"}
     coordinator = weights_job(fed, Point(), 9, stop=stop).coordinator()
     model, optimizer, step = climber()
 

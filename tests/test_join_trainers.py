@@ -206,6 +206,8 @@ def test_the_final_model_is_not_replaced_by_the_best_checkpoint(fed):
         (with_lightning, [1.0, 3.0, 5.0, 7.0, 9.0], 5),  # batches weighed alike would give 17 / 3
         (with_hugging_face, [1.0, 3.0, 5.0, 7.0, 9.0], 5),
         (partial(with_hugging_face, tokens=True), [1.0, 3.0, 5.0, 7.0, 9.0], 5),
+        (with_lightning, [1.0, 3.0, float("nan"), 7.0, 8.0], 4),  # without its batch
+        (with_hugging_face, [1.0, 3.0, float("nan"), 7.0, 8.0], 4),
     ],
 )
 def test_what_a_sampler_draws_is_counted_and_weighs_the_loss(fed, train, drawn, loss):
@@ -281,7 +283,8 @@ def one_cycle(module, optimizer, total=None):
 
 
 @pytest.mark.parametrize(
-    ("rounds", "epochs", "total", "w"), [(2, 2, None, 4.75), (4, -1, 4, 4.75 + 4 * 0.5)]
+    ("rounds", "epochs", "total", "w"),
+    [(2, 2, None, 4.75), (2, -1, None, 4.75), (4, -1, 4, 4.75 + 4 * 0.5)],
 )
 def test_one_cycle_runs_its_course_and_keeps_its_last_rate(fed, rounds, epochs, total, w):
     weights_job(fed, Point(), rounds, algorithm={"name": "fedavg"}).coordinator()

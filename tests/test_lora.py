@@ -66,9 +66,9 @@ def test_only_adapters_travel_but_for_one_base_to_the_site_that_lacks_it(tuned):
     traffic = [(line["bytes_up"], line["bytes_down"]) for line in tuned.lines()]
     assert traffic == [(2 * ADAPTERS, 2 * ADAPTERS + BASE), (2 * ADAPTERS, 2 * ADAPTERS)]
     same, different = (tuned.state / "workers" / name for name in ("site-0", "site-1"))
-    assert sizes(same / "globals") == [ADAPTERS, ADAPTERS]  # the last global, and the anchor
+    assert sizes(same / "globals") == [ADAPTERS] * 3  # the result, the last global, its anchor
     assert max(sizes(same)) == ADAPTERS
-    assert sizes(different / "globals") == [ADAPTERS, ADAPTERS, BASE]
+    assert sizes(different / "globals") == [ADAPTERS] * 3 + [BASE]
 
 
 def test_a_site_with_a_different_base_computes_with_the_coordinators(tuned):

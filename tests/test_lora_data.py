@@ -141,4 +141,6 @@ def test_the_score_is_the_mean_loss_of_the_answers_at_any_batch_size(tmp_path, b
         labels = tokens.where(torch.arange(len(words)) >= 5, -100)
         expected += model(tokens, labels=labels).loss.item() / len(answers)
     batches = Batches(task.train_data(site), batch_size, torch.device("cpu"))
-    assert evaluate(task, model, batches)["loss"] == pytest.approx(expected, rel=1e-5)
+    assert evaluate(task, model, batches.counted()).means["loss"] == pytest.approx(
+        expected, rel=1e-5
+    )

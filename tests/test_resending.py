@@ -9,13 +9,14 @@ from torch.utils.data import TensorDataset
 
 import fedstride
 from fedstride.common.accounting import Ledger
+from fedstride.coordinator.judge import Failure
 from fedstride.coordinator.round import Round
 from tests.support.faults import die, replace
 from tests.support.tasks import Line
 
 PRIVATE = {"per_example.epsilon": 2}
 SLOW = replace("worker.outbox:WORTH_SAVING", 0)
-BEFORE_CLOSING = die("before", "coordinator.run:Run.close")
+BEFORE_CLOSING = die("before", "coordinator.run:Run._close")
 
 
 def ledger(fed):
@@ -77,10 +78,10 @@ def test_a_paid_update_that_can_never_count_is_made_again_only_by_other_settings
     assert saved(fed).isfinite().all()
 
 
-def noting(round_, name, update, accept=Round.accept):
+def noting(round_, name, update, move, accept=Round.accept):
     with Path("epsilons").open("a") as file:
         print(update.epsilon, file=file)
-    accept(round_, name, update)
+    accept(round_, name, update, move)
 
 
 def test_an_update_says_what_was_spent_whatever_the_job_says_now(fed):
@@ -125,12 +126,12 @@ def test_a_site_that_has_mended_its_data_trains_again(fed, stays):
 
 
 def halting(run, round_, *_):
-    run.halt(round_, "an update is out of line")
+    raise Failure("an update is out of line")
 
 
 def test_an_update_that_was_accepted_before_a_halt_is_made_again(fed):
     start(fed, "1000").kill()
-    coordinator = fed.coordinator(setup=replace("coordinator.run:Run.close", halting))
+    coordinator = fed.coordinator(setup=replace("coordinator.run:Run._close", halting))
     for process in (fed.worker("site-0", setup=SLOW), coordinator):
         process.fails("out of line")
     for process in (start(fed, "6"), fed.worker("site-0", setup=SLOW)):

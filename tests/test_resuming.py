@@ -1,13 +1,12 @@
 """Extending a run, refusing to, and going back."""
 
 import json
+import struct
 
 import pytest
 from safetensors.torch import load_file
 
 from fedstride.common.blobs import Blob
-from fedstride.coordinator.history import Line
-from fedstride.coordinator.progress import Checkpoint, Progress
 from tests.support import reference
 from tests.support.federation import Federation
 
@@ -79,7 +78,7 @@ def test_after_a_rollback_no_abandoned_anchor_is_used(fed):
 @pytest.mark.parametrize("harm", ["damaged", "from another run", "lost"])
 def test_a_bad_anchor_is_never_used(fed, tmp_path, harm):
     fed.job("Bowl", 1, 1, local={"lr": 0.5}).run().succeeds()
-    [anchor] = (fed.state / "workers" / "site-0" / "globals").iterdir()
+    anchor = fed.state / "workers/site-0/globals" / Blob.of([struct.pack("<3d", 1, 1, 1)]).digest
     if harm == "damaged":
         anchor.write_bytes(b"\1" + anchor.read_bytes()[1:])
     else:
@@ -95,7 +94,9 @@ def test_a_bad_anchor_is_never_used(fed, tmp_path, harm):
 
 def test_a_damaged_checkpoint_is_named_and_can_be_left_behind(fed):
     fed.job("Bowl", 3, 1).run().succeeds()
-    head = json.loads((fed.state / "run.json").read_text())["checkpoints"][-1]["blob"]["digest"]
+    head = json.loads((fed.state / "run.json").read_text())["model"]["checkpoints"][-1]["blob"][
+        "digest"
+    ]
     (fed.state / "checkpoints" / head).write_bytes(bytes(24))
     fed.run().fails("the checkpoint of round 3, is damaged", "fedstride rollback")
     fed.admin("rollback", 2).succeeds()
@@ -105,22 +106,11 @@ def test_a_damaged_checkpoint_is_named_and_can_be_left_behind(fed):
 
 def test_a_newer_format_is_left_alone(fed):
     fed.job("Bowl", 1, 1).invite("a")
-    (fed.state / "fedstride.json").write_text('{"role": "coordinator", "format": 2}')
-    fed.run().fails("has format 2, and this fedstride reads format 1")
+    (fed.state / "fedstride.json").write_text('{"role": "coordinator", "format": 3}')
+    fed.run().fails("has format 3, and this fedstride reads up to format 2")
 
 
 def test_a_run_that_never_finished_a_round_gives_way_to_a_mended_task(fed):
     fed.job("Broken", 1, 2).run().fails("FileNotFoundError", traceback=True)
     assert "starting afresh" in fed.job("Bowl", 1, 2).run().succeeds().stderr
     fed.job("Bowl", 2, 1).run().fails("more than workers.count = 1")
-
-
-def test_a_round_with_no_test_scores_is_not_the_best():
-    blob = Blob.of([])
-    progress = Progress(run="", job={}, frozen=blob, checkpoints=[Checkpoint(round=0, blob=blob)])
-    blank = {"seconds": 0, "workers": [], "rejected": {}, "missing": [], "bytes_up": 0}
-    for number, test in ((1, {"loss": 0.5}), (2, {})):
-        progress.add(Checkpoint(round=number, blob=blob), None, progress.carried)
-        progress.unscored = Line(round=number, bytes_down=0, train_loss=0.1, test=test, **blank)
-        progress.record(is_comparable=bool(test))
-    assert progress.best.round == 1

@@ -21,7 +21,7 @@ SITES = {"targets": [1, 2, 4, 9, -1000], "sizes": [1, 1, 1, 1, 16]}
         ({"aggregate": "Trimmed_Mean", "trim": 0.01}, 7 / 3),
         ({"norm_bound": 3}, (1 + 2 + 3 + 3 - 16 * 3) / 20),
         ({"norm_bound": "median", "max_share": 0.2}, (1 + 2 + 4 + 4 - 4) / 5),
-        ({"max_share": 0.4}, 0.15 * 16 - 400),
+        ({"max_share": 0.4, "norm_bound": 1000}, 0.15 * 16 - 400),
         ({"aggregate": "median", "norm_bound": 1.5}, 1.5),
     ],
 )

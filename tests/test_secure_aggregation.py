@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 from fedstride.common import files
-from fedstride.coordinator.progress import Progress
+from fedstride.coordinator.run_state import RunState
 from tests.support.faults import die
 from tests.support.federation import Federation
 from tests.support.tasks import UNTOUCHED, Menagerie, bits
@@ -51,7 +51,7 @@ def test_what_the_coordinator_stores_looks_uniform_and_is_fresh_each_time(fed):
     fed.job("Flat", 1, 2, options={"width": 50_000}, **MASKED)  # no weight ever moves
     workers, stored = fed.workers(), []
     for _ in range(2):
-        assert fed.coordinator(setup=die("before", "coordinator.run:Run.close")).wait() < 0
+        assert fed.coordinator(setup=die("before", "coordinator.run:Run._close")).wait() < 0
         stored += [path.read_bytes() for path in sorted((fed.state / "spool").iterdir())]
     words = [np.frombuffer(each, np.uint32) for each in stored]
     assert [len(each) for each in words] == [50_000] * 4
@@ -100,7 +100,7 @@ def test_the_coordinator_is_killed_in_each_phase(fed, call):
 
 def crash_after_opening_without_site_3(fed):
     fed.job("Line", 1, 4, workers={"quorum": 3, "lease": 1.5}, **HALF_WAY, **MASKED)
-    doomed = fed.coordinator(setup=die("before", "coordinator.run:Run.close"))
+    doomed = fed.coordinator(setup=die("before", "coordinator.run:Run._close"))
     workers = fed.workers(3)
     fed.worker("site-3", setup=AT_EACH_PHASE["before masking"])
     assert doomed.wait() == -signal.SIGKILL
@@ -117,8 +117,9 @@ def test_a_resumed_round_keeps_its_survivors(fed):
 
 def test_workers_open_no_second_sum_for_a_coordinator_that_forgot(fed):
     crash_after_opening_without_site_3(fed)
-    progress = files.read_record(fed.state / "run.json", Progress)
-    files.write_record(fed.state / "run.json", progress.model_copy(update={"survivors": []}))
+    progress = files.read_record(fed.state / "run.json", RunState)
+    progress.privacy.survivors = []
+    files.write_record(fed.state / "run.json", progress)
     fed.workers()
     coordinator = fed.coordinator("--set=workers.quorum=4")
     assert "its sum was opened before, over other workers" in coordinator.succeeds().stderr

@@ -29,4 +29,4 @@ def test_accuracy_must_rise_and_an_unknown_score_is_named(fed):
     fed.job("Net", 50, 2, stop={"metric": "Accuracy", "target": 0})
     fed.simulate().fails("stop.metric is Accuracy", "It reports: loss, train_loss")
     fed.simulate("--set=stop.metric=train_loss", "--set=stop.better=higher").succeeds()
-    assert len(fed.lines()) == 2  # the sites had scored round 1 as they trained round 2
+    assert len(fed.lines()) == 1

@@ -115,10 +115,10 @@ class Engagement:
                 "back. Make it a buffer, with register_buffer, to have it averaged."
             )
         self._has_trained = True
-        with users_code():
-            memory = self._steering.finish()
-        if memory:
-            update.memory.CopyFrom(save(memory).to_proto())
+        for name, pieces in self._site_state().items():
+            if pieces:
+                update.state[name].CopyFrom(save(pieces).to_proto())
+        update.lost_memory = "memory" in assignment.anchor.state.keys() - inputs.state.keys()
         return Parcel(update, list(self._weights.pack(self.packing)))
 
     def encode(
@@ -136,9 +136,16 @@ class Engagement:
             update.defect = defect
             return Parcel(update, [])
         if self.codec:
-            tensors, residual = self.codec.encode(inputs.start, tensors, inputs.residual, save)
-            update.residual.CopyFrom(residual.to_proto())
+            tensors, residual = self.codec.encode(
+                inputs.start, tensors, inputs.state.get("residual"), save
+            )
+            update.state["residual"].CopyFrom(residual.to_proto())
         return Parcel(update, tensors)
+
+    @users_code()
+    def _site_state(self) -> dict[str, list[Bytes]]:
+        """What the site carries to its next round, by name. It holds only if the update counts."""
+        return {"memory": self._steering.finish()}
 
     def _holds_frozen(self) -> bool:
         return Blob.of(self._weights.pack(self._weights.manifest.frozen)) == self.frozen

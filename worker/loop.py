@@ -43,8 +43,11 @@ class Worker:
         self._transfers = Transfers(identity, self._globals)
         self._engagement: Engagement | None = None
 
-    def serve(self, *, stay: bool) -> None:
-        """Until the job is done or, with `stay`, for one job after another."""
+    def serve(self, *, stay: bool, wants_result: bool = False) -> None:
+        """Until the job is done or, with `stay`, for one job after another.
+
+        With `wants_result`, the engagement's last work is to load the published model.
+        """
         # A coordinator that has told us so is gone for good, unless its job was extended.
         patience = DEFAULT_LEASE if self._state.done.exists() and not stay else None
         while order := self.link.orders.take(patience):
@@ -53,6 +56,12 @@ class Worker:
                 self._state.done.unlink(missing_ok=True)
                 with suppress(Withdrawn):
                     self._obey(order)
+                continue
+            try:
+                if wants_result and not order.directive.end.failure:
+                    self._outbox.clear()
+                    self._parcel(self._engaged(order), order)
+            except Withdrawn:
                 continue
             self._wind_up(order.directive.end, stay=stay)
             if not stay:
@@ -71,19 +80,23 @@ class Worker:
             raise Halted(end.failure)
         log.info("%s", Halted(end.failure) if end.failure else "the job is done")
 
-    def _obey(self, order: Order) -> None:
+    def _engaged(self, order: Order) -> Engagement:
         if not self._engagement or self._engagement.welcome != order.welcome:
             self._engagement = self._summand = None  # so that two models are never in memory
             self._demands.check(read_recipe(order.welcome).privacy)
             self._engagement = self._engage(order.welcome)
             self.link.announce_ready(order.welcome)
+        return self._engagement
+
+    def _obey(self, order: Order) -> None:
+        engagement = self._engaged(order)
         if order.directive.HasField("assignment"):
-            self._deliver(self._engagement, order)
+            self._deliver(engagement, order)
         elif order.directive.HasField("summing"):
             self._transfers.upload(self._answer(order.directive.summing), order)
 
     def _deliver(self, engagement: Engagement, order: Order) -> None:
-        assignment, began = order.directive.assignment, time.monotonic()
+        assignment, began = order.assignment, time.monotonic()
         try:
             parcel = self._parcel(engagement, order)
             verdict = self._transfers.upload(parcel, order)
@@ -102,7 +115,7 @@ class Worker:
 
     def _parcel(self, engagement: Engagement, order: Order) -> Parcel:
         """What leaves the site: the update or, under masks, only its keys so far."""
-        assignment, summand = order.directive.assignment, self._summand
+        assignment, summand = order.assignment, self._summand
         if not summand or summand.is_used or summand.ticket != assignment.ticket:
             self._summand = None
             production = Production(engagement, order, self._globals, self._transfers)

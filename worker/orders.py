@@ -17,6 +17,12 @@ class Order:
         self._withdrawn = threading.Event()
         self._interrupt: Callable[[], object] = lambda: None
 
+    @property
+    def assignment(self) -> pb.Assignment:
+        """An End brings the run's result as an assignment too."""
+        directive = self.directive
+        return directive.end.result if directive.HasField("end") else directive.assignment
+
     def check(self) -> None:
         if self._withdrawn.is_set():
             raise Withdrawn

@@ -30,7 +30,7 @@ class Production:
         self, engagement: Engagement, order: Order, store: GlobalStore, transfers: Transfers
     ) -> None:
         self._engagement, self._order, self._store = engagement, order, store
-        self._assignment = order.directive.assignment
+        self._assignment = order.assignment
         self._ticket, self._start = self._assignment.ticket, Blob.from_proto(self._assignment.start)
         self._download = partial(transfers.download, order=order)
         self._supplies = Supplies(store, self._assignment, self._download)

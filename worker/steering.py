@@ -1,6 +1,6 @@
 """Applies the job's algorithm around the steps of a local loop, whoever runs that loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -23,9 +23,18 @@ class Inputs(NamedTuple):
 
     start: Path
     anchor: Path | None = None
-    residual: Path | None = None
-    memory: Path | None = None
     shared: Path | None = None
+    state: Mapping[str, Path] = {}
+    """What the site has carried from its last round that counted, by name."""
+
+    def paths(self) -> list[Path]:
+        return [*filter(None, (self.start, self.anchor, self.shared)), *self.state.values()]
+
+    def moved(self, move: Callable[[Path], Path]) -> "Inputs":
+        """The same files, in another place."""
+        anchor, shared = (move(path) if path else None for path in (self.anchor, self.shared))
+        state = {name: move(path) for name, path in self.state.items()}
+        return Inputs(move(self.start), anchor, shared, state)
 
 
 def slow_down(optimizer: Any, pace: float) -> list[tuple[dict[str, Any], Any]]:
@@ -130,7 +139,7 @@ class Steering:
         return {name for name in self._names if not widened(self._weights[name]).isfinite().all()}
 
     def _read(self, inputs: Inputs, which: str) -> list[Tensor] | None:
-        if not (path := getattr(inputs, which)):
+        if not (path := inputs.state.get(which) if which == "memory" else getattr(inputs, which)):
             return None
         moving = self._weights.manifest.moving
         tensors = unpack(moving if which in ("start", "anchor") else moving.wide, map_file(path))

@@ -21,19 +21,19 @@ class Supplies:
         self._anchor = Blob.if_named(assignment.anchor.blob)
 
     def gather(self, packing: Packing, frozen: Blob) -> Inputs:
-        """What no assignment can name any more is deleted."""
+        """Before training, what no assignment can name any more is deleted."""
         steps, shared = self._assignment.steps, Blob.if_named(self._assignment.shared)
         rebuilt = self._rebuild(packing, self._start, steps) if steps else None
+        if not self._assignment.train:  # a round may still be open, and need all that is here
+            return Inputs(rebuilt or self._download(self._start))
         self._store.keep_only(filter(None, [self._start, self._anchor, frozen, shared]))
         start, carried = rebuilt or self._download(self._start), self._assignment.anchor
-        if not self._assignment.train:
-            return Inputs(start)
+        state = {name: self._held(name, blob, self._anchor) for name, blob in carried.state.items()}
         return Inputs(
             start,
             self._held("anchor", carried.blob, None),
-            self._held("residual of compression", carried.residual, self._anchor),
-            self._held("algorithm's memory", carried.memory, self._anchor),
             self._download(shared) if shared else None,
+            {name: path for name, path in state.items() if path},
         )
 
     def save(self, pieces: Iterable[Bytes]) -> Blob:

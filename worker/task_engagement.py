@@ -74,6 +74,10 @@ class TaskEngagement(Engagement):
     def cost(self) -> tuple[Mechanism, int] | None:
         return self.trainer.cost
 
+    def _site_state(self) -> dict[str, list[Bytes]]:
+        cursor = self.trainer.cursor
+        return super()._site_state() | {"position": [cursor.position()] if cursor else []}
+
     def _flags_now(self) -> _Flags:
         return [(each, each.requires_grad) for each in self._weights.model.parameters()]
 

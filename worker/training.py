@@ -1,5 +1,6 @@
 """One site's part of a round, apart from any network: score the global, then train from it."""
 
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -11,18 +12,22 @@ import torch
 from torch import Tensor
 
 from fedstride.common.accounting import Mechanism
-from fedstride.common.batches import Batches, count_examples
+from fedstride.common.batches import Batches, Counted
 from fedstride.common.blobs import map_file
-from fedstride.common.errors import FedstrideError, users_code
+from fedstride.common.errors import users_code
 from fedstride.common.evaluation import evaluate
 from fedstride.common.job import Recipe
 from fedstride.common.logs import log
 from fedstride.common.randomness import seed_everything
+from fedstride.common.seeds import derive
 from fedstride.common.site import Site
 from fedstride.common.task import Task, overrides
 from fedstride.common.weights import Weights
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.position import Cursor, no_batch
 from fedstride.worker.steering import Inputs, Steering, slow_down
+
+PROBE_BATCHES = 8
 
 
 class Trainer:
@@ -47,6 +52,10 @@ class Trainer:
         self._train = batches(self._data, shuffle=True, no_lone_example=has_batch_norm)
         test = task.test_data(site)
         self._test = None if test is None else batches(test)
+        self.cursor: Cursor | None = None
+        """Only where a round's steps would otherwise repeat the same first batches."""
+        if recipe.local.steps and not (self._train.is_shuffled or recipe.privacy.per_example):
+            self.cursor = Cursor(self._train, derive(recipe.seed, "stream", site.index))
         if not (self._train.examples and len(self._train)):
             log.warning("%s has no batch of training data, so it adds nothing", site.name)
 
@@ -68,15 +77,22 @@ class Trainer:
         if assignment.evaluate and self._test and self._test.examples:
             self._begin("test", number, inputs.start, self._test)
             with users_code():
-                update.test.update(evaluate(self._task, self._model, _checked(self._test, check)))
-            update.test_examples = self._test.examples
+                scores = evaluate(self._task, self._model, _checked(self._test.counted(), check))
+            update.test.update(scores.means)
+            update.scored_examples.update(scores.scored_examples)
+            update.test_examples = scores.examples
             weights.refresh()
+        may_probe = assignment.probe and not self._recipe.privacy.is_differential
+        if may_probe and "loss" not in update.test and self._train.examples:
+            update.first_loss, update.probed_examples = self._probe(inputs.start)
         if assignment.train and self._train.examples and len(self._train):
             self._begin("train", number, inputs.start, self._train)
             steps = self.steps
             with users_code():
                 steering.begin(assignment, inputs, steps)
-            batches = _checked(itertools.islice(self._epochs(), steps), check)
+            position = inputs.state.get("position")
+            endless = self.cursor.go_on(position) if self.cursor else self._epochs()
+            batches = _checked(itertools.islice(endless, steps), check)
             update.first_loss, update.train_loss = self._descend(batches, steering)
             update.examples, update.steps = self._train.examples, steps
             update.defect = weights.refresh() or ""
@@ -88,16 +104,33 @@ class Trainer:
         batches.forget()
 
     @users_code()
-    def _descend(self, batches: Iterable[Any], steering: Steering) -> tuple[float, float]:
+    def _probe(self, start: Path) -> tuple[float, int]:
+        """The model's loss on a few training batches, which are the same for every model."""
+        self._begin("probe", 0, start, self._train)
+        losses, needs_training_mode = Losses(), False
+        for batch, examples in itertools.islice(self._train.counted(), PROBE_BATCHES):
+            if not needs_training_mode:
+                try:
+                    with torch.no_grad():
+                        losses.add(self._task.loss(self._model.eval(), batch), examples)
+                except Exception:  # as for a detector, or a loss that holds a gradient
+                    needs_training_mode = True
+            if needs_training_mode:
+                losses.add(self._task.loss(self._model.train(), batch), examples)
+        self._weights.refresh()
+        return losses.mean(), self._train.examples * bool(len(self._train))
+
+    @users_code()
+    def _descend(self, batches: Iterable[Counted], steering: Steering) -> tuple[float, float]:
         """The first batch's loss, and the mean loss."""
         self._model.train()
         parameters = self._weights.trainable()
         new = self._task.optimizer if overrides(self._task, "optimizer") else _PlainSGD
         optimizer = new(parameters, self._recipe.local.lr)
         slow_down(optimizer, steering.pace)
-        losses = Losses()
-        for batch in batches:
-            losses.add(self._step(optimizer, batch, steering), count_examples(batch) or 1)
+        losses, self._wants_closure = Losses(), False
+        for batch, examples in batches:
+            losses.add(self._step(optimizer, batch, steering), examples)
             steering.after_step()
         self._model.zero_grad()
         return losses.first, losses.mean()
@@ -115,17 +148,26 @@ class Trainer:
         if isinstance(optimizer, torch.optim.LBFGS):  # it evaluates the loss as often as it likes
             return torch.as_tensor(optimizer.step(backward))
         loss = backward()
-        optimizer.step()
+        step: Callable[..., object] = optimizer.step
+        if not self._wants_closure:
+            try:
+                step()
+                return loss
+            except Exception:  # no signature tells: SAM's closure has a default, and is needed
+                if "closure" not in inspect.signature(step).parameters:
+                    raise
+                self._wants_closure = True
+        step(closure=backward)
         return loss
 
     def _epochs(self) -> Iterator[Any]:
         while True:
             is_empty = True
-            for batch in self._train:
+            for batch in self._train.counted():
                 is_empty = False
                 yield batch
             if is_empty:
-                raise FedstrideError("The task's training data has a length, but gave no batch.")
+                raise no_batch()
 
 
 class _PlainSGD:
@@ -147,24 +189,28 @@ class _PlainSGD:
 
 
 class Losses:
+    """A batch whose loss is NaN, as when all its labels are ignored, is left out."""
+
     def __init__(self) -> None:
-        self.first, self._examples = 0.0, 0
+        self.first, self._has_first = 0.0, False
         self._total: Tensor | float = 0.0
+        self._examples: Tensor | int = 0
 
     def add(self, loss: Tensor, examples: int) -> None:
-        if not self._examples:
+        if not self._has_first:
             self.first = loss.item()
-        # Reading a number from an accelerator would make every step wait for it.
-        value = loss.item() if loss.is_cpu else loss.detach().float().sum()
-        self._examples += examples
-        # A batch whose labels are all ignored has a NaN loss, yet does the weights no harm.
-        if isinstance(value, Tensor):
+            self._has_first = not math.isnan(self.first)
+        if not loss.is_cpu:  # reading a number from an accelerator would make every step wait
+            value = loss.detach().float().sum()
             self._total += value.nan_to_num(0.0, math.inf, -math.inf) * examples
-        elif not math.isnan(value):
-            self._total += value * examples
+            self._examples += ~value.isnan() * examples
+        elif not math.isnan(number := loss.item()):
+            self._total += number * examples
+            self._examples += examples
 
     def mean(self) -> float:
-        return float(self._total) / max(self._examples, 1)
+        """NaN if every batch's was, and 0 if there were none."""
+        return float(self._total) / int(self._examples) if self._examples else self.first
 
 
 def _checked(batches: Iterable[Any], check: Callable[[], None]) -> Iterator[Any]:

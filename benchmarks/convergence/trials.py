@@ -106,7 +106,7 @@ def _run(job: Job, metric: str, suffices: Callable[[Curve], bool]) -> Curve:
         suppress(Halted),
     ):
         for _ in simulation.rounds():
-            line = simulation.run.latest
+            line = simulation.run.judge.latest
             score = line.holdout[metric]
             curve.scores.append(-score if metric == "loss" else score)
             curve.bytes_a_round = line.bytes_up + line.bytes_down

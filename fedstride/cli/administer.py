@@ -76,17 +76,14 @@ def rollback(which: str, state: Path) -> None:
     Later rounds are abandoned. Stop the coordinator first.
     """
     from fedstride.coordinator.layout import CoordinatorState
-    from fedstride.coordinator.publish import publish
     from fedstride.coordinator.store import RunStore
 
     store = RunStore(CoordinatorState(state))
-    store.state.require()
-    with store.state.locked():
-        progress = store.read_progress()
-        store.roll_back(progress, store.checkpoint(progress, which))
-        store.state.status.unlink(missing_ok=True)
-        publish(store, progress, progress.head, store.state.model)
-    log.info("back at round %d; start the coordinator to go on", progress.head.round)
+    store.folder.require()
+    with store.folder.locked():
+        run = store.read()
+        store.roll_back(run, store.checkpoint(run, which))
+    log.info("back at round %d; start the coordinator to go on", run.round)
 
 
 @click.command()
@@ -96,14 +93,12 @@ def rollback(which: str, state: Path) -> None:
 def export(which: str, state: Path, out: Path) -> None:
     """Write the model of a ROUND, the "best" or the "last" as safetensors."""
     from fedstride.coordinator.layout import CoordinatorState
-    from fedstride.coordinator.publish import publish
     from fedstride.coordinator.store import RunStore
 
     store = RunStore(CoordinatorState(state))
-    store.state.require()
-    progress = store.read_progress()
-    checkpoint = store.checkpoint(progress, which)
-    publish(store, progress, checkpoint, out)
+    store.folder.require()
+    run = store.read()
+    store.export(run, checkpoint := store.checkpoint(run, which), out)
     log.info("%s is the model of round %d", out, checkpoint.round)
 
 

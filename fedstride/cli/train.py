@@ -1,5 +1,7 @@
 """Commands that train: run, simulate and coordinator."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +10,7 @@ import click
 from fedstride.cli import options
 from fedstride.common.address import Address
 from fedstride.common.errors import FedstrideError
+from fedstride.common.logs import log
 
 if TYPE_CHECKING:
     from fedstride.common.job import Job
@@ -34,7 +37,8 @@ def run(
     from fedstride.monitor.watching import Monitors
 
     monitors = Monitors(tensorboard, prometheus)
-    run_locally(job, folder, state, device, threads, monitors=monitors)
+    with _noting_a_stale_model(state):
+        run_locally(job, folder, state, device, threads, monitors=monitors)
 
 
 @click.command()
@@ -68,7 +72,8 @@ def simulate(
 
     means = Means(device, threads, processes, ray)
     watched = watching(CoordinatorState(state), Monitors(tensorboard, prometheus))
-    simulate_job(job, folder, state, means, watched)
+    with _noting_a_stale_model(state):
+        simulate_job(job, folder, state, means, watched)
 
 
 @click.command()
@@ -126,8 +131,23 @@ def coordinator(
     if sites_from:
         adopt_sites(CoordinatorState(state), CoordinatorState(sites_from))
     host = Host(listen, advertise, health, authority, device, threads)
-    with watching(CoordinatorState(state), Monitors(tensorboard, prometheus)) as watch:
+    watched = watching(CoordinatorState(state), Monitors(tensorboard, prometheus))
+    with _noting_a_stale_model(state), watched as watch:
         serve(job, folder, CoordinatorState(state), host, watch)
+
+
+@contextmanager
+def _noting_a_stale_model(state: Path) -> Iterator[None]:
+    """After a failure, nobody should take an earlier end's model for this run's result."""
+    from fedstride.coordinator.layout import CoordinatorState
+    from fedstride.coordinator.status import stale_model
+
+    try:
+        yield
+    except BaseException:
+        if note := stale_model(CoordinatorState(state)):
+            log.warning("%s", note)
+        raise
 
 
 COMMANDS = [run, simulate, coordinator]

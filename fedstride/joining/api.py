@@ -16,8 +16,11 @@ from fedstride.common.errors import FedstrideError
 from fedstride.joining.follower import follow
 from fedstride.joining.leader import Membership, lead
 from fedstride.joining.ranks import Ranks
+from fedstride.joining.relay import Relay
 from fedstride.joining.round import Round
 from fedstride.joining.script import Evaluate, Script
+from fedstride.worker.channel import DEFAULT_LEASE
+from fedstride.worker.client import open_worker
 from fedstride.worker.discretion import Demands
 from fedstride.worker.invitation import read_invitation
 from fedstride.worker.layout import WorkerState
@@ -78,6 +81,19 @@ def start(script: Script, membership: Membership) -> Generator[Round, None, None
         earlier.close()
     loop = _loops[path] = _rounds(script, membership)
     return loop
+
+
+def planned_rounds(membership: Membership) -> int:
+    """Asks the coordinator for the job's rounds, and takes no part. 1 once the job is over."""
+    patience = DEFAULT_LEASE if membership.state.done.exists() else None
+    with open_worker(*membership, Relay(nn.Module()).engage) as worker:
+        order = worker.link.orders.take(patience)
+    if order and not order.welcome.rounds:
+        raise FedstrideError(
+            "This coordinator does not say how many rounds the job has. Upgrade it, or set the "
+            "trainer's max_epochs to that number."
+        )
+    return order.welcome.rounds if order else 1
 
 
 def _rounds(script: Script, membership: Membership) -> Generator[Round, None, None]:

@@ -5,6 +5,7 @@ from torch import nn
 
 from fedstride.common import files
 from fedstride.common.blobs import Blob, map_file
+from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.joining.engagement import Errand, ScriptEngagement
 from fedstride.proto import federation_pb2 as pb
@@ -19,8 +20,8 @@ class _Record(BaseModel):
 
 
 def note(state: WorkerState, errand: Errand) -> bool:
-    """Whether the errand's global is the result, as that of an assignment not to train is."""
-    if errand.assignment.train:
+    """Whether the errand brings the result, as only an assignment with no ticket does."""
+    if errand.assignment.HasField("ticket"):
         state.final.unlink(missing_ok=True)
         return False
     welcome = errand.engagement.welcome.SerializeToString().hex()
@@ -30,11 +31,16 @@ def note(state: WorkerState, errand: Errand) -> bool:
 
 
 def restore(state: WorkerState, model: nn.Module) -> None:
+    """For a script whose coordinator is gone, and so cannot say whether the run went on."""
     if not (state.final.exists() and _load(state, model)):
-        log.warning(
-            "the job is done, but this site was not sent its final model, so the script's model "
-            "is not that one. The coordinator has it, in model.safetensors."
+        raise FedstrideError(
+            "The job is done, but this site does not hold its final model. Run the coordinator "
+            "again, and then this script."
         )
+    log.warning(
+        "the coordinator is gone, so this is the final model as this site last heard of it; if the "
+        "run has been extended since, run the coordinator again"
+    )
 
 
 def _load(state: WorkerState, model: nn.Module) -> bool:

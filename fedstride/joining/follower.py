@@ -35,7 +35,8 @@ class Followers:
             self._engagement = engagement
             ranks.send([engagement.welcome.SerializeToString()])
             _equalise(ranks, engagement.weights, engagement.weights.manifest.frozen)
-        for path in errand.inputs._replace(residual=None):  # only the upload needs that one
+        start, anchor, shared, state = errand.inputs
+        for path in (start, anchor, shared, state.get("memory")):
             if ranks.agree(path is not None) and path:
                 ranks.send([map_file(path)])
 
@@ -52,11 +53,13 @@ def follow(script: Script, ranks: Ranks) -> Generator[Round, None, None]:
             engagement = ScriptEngagement(welcome, script.model)
             _equalise(ranks, engagement.weights, engagement.weights.manifest.frozen)
         with ExitStack() as stack:
-            paths = [
+            start, anchor, shared, memory = (
                 stack.enter_context(_received(ranks)) if ranks.agree(False) else None
-                for _ in Inputs._fields
-            ]
-            errand = Errand(engagement, pb.Assignment.FromString(message), Inputs._make(paths))
+                for _ in range(4)
+            )
+            assert start
+            inputs = Inputs(start, anchor, shared, {"memory": memory} if memory else {})
+            errand = Errand(engagement, pb.Assignment.FromString(message), inputs)
             yield from script.play(errand, ranks)
     _end_alike(ranks, script.model)
 

@@ -72,7 +72,7 @@ class Relay:
 
     def _serve(self, worker: Worker) -> None:
         try:
-            worker.serve(stay=False)
+            worker.serve(stay=False, wants_result=True)
         except BaseException as failure:
             self._errands.put(failure)
         else:

@@ -1,19 +1,17 @@
 """What a metric's name and values say about how to show it."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import listing
+from fedstride.common.metrics import direction
 from fedstride.coordinator.history import Key
-from fedstride.coordinator.stopping import LOWER_IS_BETTER
 from fedstride.report.reading import Run
 
 MOST_SHOWN = 16
 
 _SOURCES = ["holdout", "test", "train", "privacy"]
-_HIGHER_IS_BETTER = re.compile(r"accuracy|(^|[^a-z])(acc|f1|auc|r2|precision|recall|dice|iou)\b")
 
 
 @dataclass(frozen=True)
@@ -59,10 +57,8 @@ def _sign(key: Key, runs: Sequence[Run]) -> int:
     for rule in (run.job.get("stop", {}) for run in runs):
         if rule.get("better") and rule["metric"].lower() == name:
             return 1 if rule["better"] == "higher" else -1
-    if source == "privacy" or LOWER_IS_BETTER.search(name):
-        return -1
-    if _HIGHER_IS_BETTER.search(name):
-        return 1
+    if sign := -1 if source == "privacy" else direction(key[1]):
+        return sign
     agreement = sum(_trend(run, key) * (_trend(run, (source, "loss")) or -1) for run in runs)
     return -1 if agreement > 0 else 1
 

@@ -1,14 +1,15 @@
 """Reads a state folder, which may be in use, in one pass over its rounds."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedstride.common import files
-from fedstride.coordinator.history import Key, Line, SiteLines, read_lines
+from fedstride.coordinator.history import FinalScores, HistoryFile, Key, Line, SiteLines, read_lines
 from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.progress import Progress
+from fedstride.coordinator.migration import read_state
+from fedstride.coordinator.run_state import RunState
 from fedstride.coordinator.status import read_status
 from fedstride.report.attendance import Attendance
 
@@ -39,13 +40,19 @@ class Run:
         """Each metric's latest value, by site."""
         self.has_secret_draw = False
         """Then epsilon holds only for those who cannot tell which sites were in a round."""
+        self.published: FinalScores | None = None
+        """The scores of model.safetensors, unless the run has gone on since."""
+        self.epsilons: tuple[float | None, float | None] = None, None
         finished = 0
-        if state.progress.exists():
-            progress = files.read_record(state.progress, Progress)
-            self.job, finished = progress.job, progress.head.round
-            self.has_secret_draw = _has_secret_draw(progress)
-            if progress.unscored:  # it has no line yet
-                finished -= 1
+        if state.progress.exists() or state.metrics.exists():
+            run = read_state(state)
+            HistoryFile(state.metrics).verify(run.metrics.history.rounds)
+            HistoryFile(state.site_metrics).verify(run.metrics.history.sites)
+            self.job, self.has_secret_draw = run.job, _has_secret_draw(run)
+            self.epsilons = run.privacy.epsilons()
+            if run.model.published_after == run.round:
+                self.published = run.model.published
+            finished = run.round - bool(run.metrics.unscored)  # which has no line yet
         self.attendance = Attendance(finished, [worker.name for worker in self.status.workers])
         # Later lines were written while we read, or a rollback has yet to remove them.
         for line in read_lines(state.metrics, Line):
@@ -53,6 +60,13 @@ class Run:
                 self._add_round(line)
         site_lines = read_lines(state.site_metrics, SiteLines)
         self._add_sites(each for each in site_lines if each.round <= finished)
+
+    def result(self, key: Key) -> tuple[int, float]:
+        """The published model's round and score or, if it has none, the last round's."""
+        scores = getattr(self.published, key[0], {})
+        if self.published and (value := scores.get(key[1])) is not None and math.isfinite(value):
+            return self.published.round, value
+        return next(reversed(self.curves[key].items()))
 
     def values(self, key: Key) -> list[float]:
         at_sites = [score.value for score in self.site_scores.get(key, {}).values()]
@@ -88,12 +102,12 @@ class Run:
                 self.site_scores["test", metric][name] = Score(value, number, examples)
 
 
-def _has_secret_draw(progress: Progress) -> bool:
+def _has_secret_draw(progress: RunState) -> bool:
     """In a finished round, whatever the job has become since, or in the round under way."""
     if not progress.job.get("privacy", {}).get("per_site"):
         return False
     workers = progress.job["workers"]
-    was_sampled = any(mechanism.rate < 1 for mechanism, _ in progress.ledger.uses)
+    was_sampled = any(mechanism.rate < 1 for mechanism, _ in progress.privacy.ledger.uses)
     return was_sampled or workers["per_round"] not in (None, workers["count"])
 
 

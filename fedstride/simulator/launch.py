@@ -12,11 +12,11 @@ from fedstride.common.devices import DeviceChoice, use_device
 from fedstride.common.errors import describe
 from fedstride.common.job import Job
 from fedstride.common.logs import log
+from fedstride.coordinator.executor import Executor
 from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.reporter import TICK
-from fedstride.coordinator.run import Run
-from fedstride.coordinator.status import Status, position
-from fedstride.coordinator.store import RunStore
+from fedstride.coordinator.reporter import snapshot
+from fedstride.coordinator.scheduler import TICK
+from fedstride.coordinator.status import State, Status
 from fedstride.simulator.crew import Crew, LocalCrew, Solo
 from fedstride.simulator.player import Cast
 from fedstride.simulator.simulation import Simulation
@@ -41,27 +41,26 @@ def simulate_job(
 ) -> None:
     """`watching` is entered once the players have started, so it may start threads."""
     with open_simulation(job, folder, path, means) as simulation, watching as watch:
-        run, due = simulation.run, 0.0
+        state, due = CoordinatorState(path), 0.0
 
-        def report(status: Status) -> None:
-            status.latest, status.early_end = run.latest, run.early_end
-            status = status.model_copy(update=position(run.progress))
-            files.write_record(run.store.state.status, status, durable=False)
+        def report(stage: State, error: str = "") -> None:
+            status = snapshot(simulation.run, stage, error)
+            files.write_record(state.status, status, durable=False)
             watch(status)
 
-        report(Status(state="running"))
+        report("running")
         try:
             for _ in simulation.rounds():
                 if time.monotonic() > due:
-                    report(Status(state="running"))
+                    report("running")
                     due = time.monotonic() + TICK
         except (Exception, SystemExit) as error:
             with suppress(OSError):  # the failure may be of this very disk
                 why = "A site failed." if isinstance(error, SystemExit) else describe(error)
-                report(Status(state="failed", error=why))
+                report("failed", why)
             raise
-        report(Status(state="done"))
-    log.info("done: the model is %s", run.store.state.model)
+        report("done")
+    log.info("done: the model is %s", state.model)
 
 
 @contextmanager
@@ -74,8 +73,8 @@ def open_simulation(job: Job, folder: Path, path: Path, means: Means) -> Iterato
         threads = means.threads or processes.threads_each(job.workers)
         cast = Cast(job.task, job.algorithm.name, folder, means.device, threads)
         with _hire(cast, path, job.workers.chosen, means) as crew:
-            run = Run(job, folder, RunStore(state), use_device(means.device, threads))
-            yield Simulation(run, crew, data)
+            executor = Executor(job, folder, state, use_device(means.device, threads))
+            yield Simulation(executor, crew, data)
 
 
 @contextmanager

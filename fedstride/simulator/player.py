@@ -13,6 +13,7 @@ from fedstride.common.arrival import Spares
 from fedstride.common.blobs import rechunk, save
 from fedstride.common.devices import use_device
 from fedstride.common.loading import find_task, import_algorithm
+from fedstride.common.moves import Lengths
 from fedstride.common.site import Site
 from fedstride.coordinator.spool import Defect, Intake
 from fedstride.proto import federation_pb2 as pb
@@ -51,6 +52,7 @@ class Answer(NamedTuple):
     update: bytes
     defect: str | None
     """What the coordinator's inspection found in its tensors."""
+    move: Lengths | None
     seconds: float
     cost: tuple[Mechanism, int] | None
 
@@ -72,7 +74,7 @@ class Player:
         self._become(part.site)
         assignment = pb.Assignment.FromString(part.assignment)
         parcel = engagement.work(assignment, part.inputs, partial(save, part.store), lambda: None)
-        defect = None
+        defect = move = None
         if parcel.tensors:
             start, codec = part.inputs.start, engagement.codec
             intake = Intake(part.spool, engagement.packing, start, codec, Spares(), afresh=True)
@@ -82,8 +84,13 @@ class Player:
                 intake.close(*astuple(intake.arrival.tally.blob()))
             except Defect as error:
                 defect = str(error)
+            move = None if engagement.fixed_point else intake.inspection.move
         return Answer(
-            parcel.update.SerializeToString(), defect, time.monotonic() - began, engagement.cost
+            parcel.update.SerializeToString(),
+            defect,
+            move,
+            time.monotonic() - began,
+            engagement.cost,
         )
 
     def _become(self, site: Site) -> None:

@@ -16,7 +16,6 @@ from fedstride.common.logs import log
 from fedstride.simulator.crew import Crew
 from fedstride.simulator.player import Answer, Cast, Part, Player
 from fedstride.simulator.staging import stage
-from fedstride.worker.steering import Inputs
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 with requiring_extra("ray"):
@@ -100,7 +99,7 @@ class RayCrew(Crew, AbstractContextManager["RayCrew"]):
 
 
 def _files(part: Part) -> list[Path]:
-    return [path for path in (*part.inputs, part.frozen) if path]
+    return [*part.inputs.paths(), part.frozen]
 
 
 class _RemotePlayer:
@@ -119,13 +118,11 @@ class _RemotePlayer:
         for name, reference in stored.items():
             if not (given / name).exists():
                 (given / name).write_bytes(ray.get(reference))
-        start, *others = (given / path.name if path else None for path in part.inputs)
-        assert start
         spool = Path(self._scratch.name, "update")
         here = Part(
             part.site,
             part.assignment,
-            Inputs(start, *others),
+            part.inputs.moved(lambda path: given / path.name),
             given / part.frozen.name,
             spool,
             made,

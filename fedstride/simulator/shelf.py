@@ -4,23 +4,25 @@ from pathlib import Path
 
 from fedstride.common.blobs import Blob
 from fedstride.common.logs import log
-from fedstride.coordinator.run import Run
+from fedstride.coordinator.executor import Executor
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.steering import Inputs
 
 
 class Shelf:
-    def __init__(self, run: Run) -> None:
-        self._store, self._is_anchored = run.store, run.succession.anchored
-        self._unchecked = set(run.progress.held_for_sites(anchors=self._is_anchored))
+    def __init__(self, executor: Executor) -> None:
+        self._store, self._is_anchored = executor.store, executor.succession.anchored
+        self._unchecked = set(executor.run.state.members.blobs(anchored=self._is_anchored))
         """What an earlier process left."""
 
     def inputs(self, assignment: pb.Assignment) -> Inputs:
         anchor = assignment.anchor
+        state = {name: self._find(blob) for name, blob in anchor.state.items()}
         return Inputs(
             self._store.path(Blob.from_proto(assignment.start)),
             self._find(anchor.blob) if self._is_anchored else None,
-            *map(self._find, (anchor.residual, anchor.memory, assignment.shared)),
+            self._find(assignment.shared),
+            {name: path for name, path in state.items() if path},
         )
 
     def _find(self, named: pb.Blob) -> Path | None:

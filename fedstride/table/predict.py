@@ -9,6 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from fedstride.common.errors import FedstrideError
+from fedstride.coordinator.layout import CoordinatorState
+from fedstride.coordinator.status import stale_model
 from fedstride.table.examples import encode
 from fedstride.table.model import Network, label_scale, stamped_schema
 from fedstride.table.rows import Rows, read_rows
@@ -47,6 +49,8 @@ def _load(path: Path) -> tuple[Schema, Network]:
             raise FedstrideError(
                 f"{path} holds no model.safetensors. Finish the run, or use `fedstride export`."
             )
+        if stale := stale_model(CoordinatorState(path)):
+            raise FedstrideError(f"{stale} Or name that file itself.")
         path /= "model.safetensors"
     try:
         tensors = load(path.read_bytes())

@@ -10,7 +10,6 @@ from torch.utils.data import TensorDataset
 from fedstride.common.errors import FedstrideError, requiring_extra
 from fedstride.common.site import Site
 from fedstride.common.task import Task
-from fedstride.table.errors import kept_at_the_site
 from fedstride.table.model import Network, label_scale
 from fedstride.table.schema import read_schema
 
@@ -86,7 +85,7 @@ class Table(Task):
                 "The table task needs this site's file. Give the worker --data FILE, or list "
                 "workers.data in the job."
             )
-        with requiring_extra("table"), kept_at_the_site():
+        with requiring_extra("table"):
             from fedstride.table.examples import read_examples
 
             inputs, labels = map(torch.from_numpy, read_examples(site.data, self.schema))

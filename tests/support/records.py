@@ -5,7 +5,7 @@ import json
 from fedstride.common import files
 from fedstride.common.blobs import Blob
 from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.progress import Checkpoint, Progress
+from fedstride.coordinator.run_state import Checkpoint, ModelState, PrivacyState, RunState
 from fedstride.coordinator.status import Status
 
 USUAL = {
@@ -27,10 +27,17 @@ def record(folder, rounds, error="", **job):
     """Each round is what differs from USUAL, with its entries of sites.jsonl under "sites"."""
     state = CoordinatorState(folder)
     state.create()
-    job = {"task": "task.py:Task", "rounds": len(rounds), "workers": {"count": 1}} | job
+    job = {
+        "task": "task.py:Task",
+        "rounds": len(rounds),
+        "workers": {"count": 1},
+        "privacy": {},
+    } | job
     blob = Blob(size=0, digest="0" * 32)
     head = Checkpoint(round=len(rounds), blob=blob)
-    files.write_record(state.progress, Progress(run="", job=job, frozen=blob, checkpoints=[head]))
+    model = ModelState(manifest=blob, frozen=blob, checkpoints=[head])
+    privacy = PrivacyState(site_epsilon=rounds[-1].get("epsilon") if rounds else None)
+    files.write_record(state.progress, RunState(run="", job=job, model=model, privacy=privacy))
     files.write_record(state.status, Status(state="failed" if error else "done", error=error))
     state.manifest.touch()
     numbered = list(enumerate(rounds, 1))

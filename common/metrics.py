@@ -1,0 +1,26 @@
+"""Which way a metric improves, by the whole words of its name."""
+
+import re
+
+_DECISIVE = {"loss", "losses", "error", "errors", "err"}  # so that dice_loss is better lower
+_LOWER = {
+    *("mse", "rmse", "msle", "rmsle", "mae", "mape", "smape", "nll", "perplexity", "ppl"),
+    *("wer", "cer", "brier", "ece", "fid", "hausdorff", "logloss"),
+}
+_HIGHER = {
+    *("accuracy", "acc", "f1", "auc", "auroc", "auprc", "precision", "recall", "sensitivity"),
+    *("specificity", "dice", "iou", "miou", "jaccard", "r2", "mcc", "kappa", "map", "ndcg"),
+    *("psnr", "ssim", "bleu", "rouge"),
+}
+_REVERSING = {"neg", "negative", "minus", "inverse", "inv"}
+
+
+def direction(name: str) -> int | None:
+    """1 if higher is better, -1 if lower is, and None if the name does not say."""
+    spaced = re.sub(r"([a-z]{2})([A-Z])", r"\1 \2", name)  # valLoss, but not mIoU
+    words = set(re.findall(r"[a-z0-9]+", spaced.lower()))
+    if words & _REVERSING:
+        return None
+    if words & _DECISIVE:
+        return -1
+    return bool(words & _HIGHER) - bool(words & _LOWER) or None

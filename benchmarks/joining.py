@@ -20,14 +20,15 @@ from torch.utils.data import TensorDataset
 import fedstride
 from benchmarks.report import table
 from benchmarks.step import mlp
-from fedstride import processes
-from fedstride.common.address import Address
-from fedstride.common.credentials import Credential
-from fedstride.common.job import Job, Local, Workers
-from fedstride.coordinator import federation, server
-from fedstride.coordinator.layout import CoordinatorState
-from fedstride.worker import client
-from fedstride.worker.layout import WorkerState
+from fedstride.common.job.schema import Job, Local, Workers
+from fedstride.common.transport.address import Address
+from fedstride.common.transport.credentials import Credential
+from fedstride.coordinator import server
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.membership import invitations
+from fedstride.launch import processes
+from fedstride.worker.folder import WorkerFolder
+from fedstride.worker.main import Host, work
 
 LR, ROUNDS = 0.01, 15
 IMAGES, LABELS = torch.zeros(32, 784), torch.zeros(32, dtype=torch.long)
@@ -102,8 +103,8 @@ def script_rounds(width: int, folder: Path) -> list[float]:
 
 def task_rounds(width: int, folder: Path) -> list[float]:
     invitation = partial(Credential.from_invitation, (folder / "invite").read_text())
-    host = client.Host(f"{__name__}:Timed", folder, device="cpu")
-    client.work(WorkerState(folder / "site"), invitation, host)
+    host = Host(f"{__name__}:Timed", folder, device="cpu")
+    work(WorkerFolder(folder / "site"), invitation, host)
     return round_milliseconds()
 
 
@@ -118,13 +119,13 @@ def federate(measure: Measure, width: int) -> list[float]:
     )
     with tempfile.TemporaryDirectory() as name, processes.ending_children():
         folder, host = Path(name), server.Host(Address("127.0.0.1", 0), device="cpu")
-        state, is_serving = CoordinatorState(folder / "hub"), processes.CONTEXT.Event()
+        state, is_serving = CoordinatorFolder(folder / "hub"), processes.CONTEXT.Event()
         serve = partial(server.serve, job, folder, state, host, lambda _: is_serving.set())
         processes.start("", logging.ERROR, serve)
         is_serving.wait(60)
-        known = federation.whereabouts(state)
+        known = invitations.recorded_address(state)
         assert known
-        invitation = federation.invite(state, "site", Address.parse(known.advertised), 1)
+        invitation = invitations.invite(state, "site", Address.parse(known.advertised), 1)
         (folder / "invite").write_text(invitation)
         results = processes.CONTEXT.Queue()
         processes.start("site", logging.ERROR, lambda: results.put(measure(width, folder))).join()

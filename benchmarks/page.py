@@ -10,17 +10,17 @@ import time
 from pathlib import Path
 
 from benchmarks.report import table
-from fedstride.common import files
-from fedstride.common.blobs import Blob
-from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.run_state import Checkpoint, ModelState, RunState
+from fedstride.common.storage import files
+from fedstride.common.storage.blobs import Blob
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.run.state import Checkpoint, ModelState, RunState
 
 CASES = [(40, 4, 4), (5000, 10_000, 100), (50, 10_000, 10_000)]
 """Rounds, sites, and sites chosen in each round."""
 
 
 def make_up(folder: Path, rounds: int, sites: int, per_round: int) -> None:
-    state, draw = CoordinatorState(folder), random.Random(0)
+    state, draw = CoordinatorFolder(folder), random.Random(0)
     state.create()
     job = {"task": "task.py:Task", "rounds": rounds, "workers": {"count": sites}, "privacy": {}}
     blob = Blob(digest="0" * 32, size=0)

@@ -12,13 +12,13 @@ from torch.utils.data import TensorDataset
 
 from benchmarks.report import table
 from fedstride import Site, Task
-from fedstride.common.blobs import save
-from fedstride.common.job import Local, Recipe
-from fedstride.common.weights import Weights
+from fedstride.common.job.schema import Local, Recipe
+from fedstride.common.storage.blobs import save
+from fedstride.common.training.weights import Weights
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.steering import Inputs, Steering
 from fedstride.worker.stride import Stride
-from fedstride.worker.training import Trainer
+from fedstride.worker.training.hooks import AlgorithmHooks, Inputs
+from fedstride.worker.training.trainer import Trainer
 
 BATCH, LR, PAIRS = 32, 0.01, 21
 
@@ -62,8 +62,8 @@ def compare(name: str, model: nn.Module, steps: int, folder: Path) -> list[objec
     task, weights = Images(model, steps), Weights(model)
     packing, recipe = weights.manifest.moving, Recipe(local=Local(batch_size=BATCH, lr=LR))
     trainer = Trainer(task, weights, recipe, Site("a", None, 0, 1), torch.device("cpu"), False)
-    steering = Steering(weights, partial(Stride, 0.8), LR)
-    assignment = pb.Assignment(ticket=pb.Ticket(round=2), anchor=pb.Anchor(round=1), train=True)
+    hooks = AlgorithmHooks(weights, partial(Stride, 0.8), LR)
+    assignment = pb.Assignment(round_id=pb.RoundId(round=2), anchor=pb.Anchor(round=1), train=True)
     start = folder / save(folder, weights.pack(packing)).digest
     bare, ours = [], []
     for _ in range(PAIRS):  # in turn, so that a slow spell of the machine falls on both
@@ -71,7 +71,7 @@ def compare(name: str, model: nn.Module, steps: int, folder: Path) -> list[objec
         began = time.perf_counter()
         task.bare_epoch()
         between = time.perf_counter()
-        trainer.work(assignment, Inputs(start, anchor=start), steering, lambda: None)
+        trainer.work(assignment, Inputs(start, anchor=start), hooks, lambda: None)
         bare.append((between - began) / steps * 1e3)
         ours.append((time.perf_counter() - between) / steps * 1e3)
     low, middle, high = quantiles(a / b - 1 for a, b in zip(ours, bare, strict=True))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedstride.common.numbers import Array
+from fedstride.common.tensors.dtypes import Array
 
 
 @dataclass

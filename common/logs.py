@@ -1,11 +1,15 @@
-"""Log lines in which other people's text stays text."""
+"""Log lines, as text or as JSON, in which other people's text stays text."""
 
 import errno
+import json
 import logging
+import math
 import os
+import signal
 import sys
-
-from fedstride.common import json_logs
+from contextlib import suppress
+from datetime import datetime, timezone
+from typing import NoReturn
 
 log = logging.getLogger("fedstride")
 """A record's `extra={"fields": {...}}` become keys of its object in JSON logs."""
@@ -38,7 +42,7 @@ class _Lines(logging.Handler):
 def use_json() -> None:
     """For this process and its children. Call it before `start_logging`, and before any thread."""
     global _json_descriptor
-    _json_descriptor = json_logs.take_over_stderr()
+    _json_descriptor = take_over_stderr()
 
 
 def is_json() -> bool:
@@ -46,11 +50,71 @@ def is_json() -> bool:
 
 
 def start_logging(speaker: str = "", level: int = logging.INFO) -> None:
-    handler = (
-        _Lines() if _json_descriptor is None else json_logs.JsonLines(_json_descriptor, speaker)
-    )
+    handler = _Lines() if _json_descriptor is None else JsonLines(_json_descriptor, speaker)
     prefix = f"{speaker}: " if speaker else ""
     handler.setFormatter(logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%Y-%m-%d %H:%M:%S"))
     log.handlers = [handler]
     log.propagate = False
     log.setLevel(level)
+
+
+_LONGEST_LINE = 1 << 16  # characters of others' output in one object
+
+
+class JsonLines(logging.Handler):
+    """Writes our own records at once, so that no way of exiting can lose one."""
+
+    def __init__(self, descriptor: int, speaker: str) -> None:
+        super().__init__()
+        self._descriptor, self._who = descriptor, {"process": speaker} if speaker else {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = self._who | getattr(record, "fields", {})
+        _write(self._descriptor, record.levelname.lower(), record.getMessage(), **fields)
+
+
+def take_over_stderr() -> int:
+    """Returns a descriptor for the real stderr. What others write there is wrapped on its way.
+
+    A process does the wrapping, since a thread would lose the last words of a crash. It is
+    forked, so call this before starting any thread.
+    """
+    sys.stderr.flush()
+    real = os.dup(2)
+    source, sink = os.pipe()
+    if os.fork() == 0:
+        os.close(sink)
+        _relay(source, real)
+    os.dup2(sink, 2)
+    os.close(sink)
+    os.close(source)
+    return real
+
+
+def _relay(source: int, real: int) -> NoReturn:
+    """Ends when the last process that could write has gone."""
+    try:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        with open(source, encoding="utf-8", errors="replace") as lines:
+            while line := lines.readline(_LONGEST_LINE):
+                if line.strip():
+                    _write(real, "info", line.rstrip(), source="stderr")
+    finally:
+        os._exit(0)
+
+
+def _write(descriptor: int, level: str, message: str, /, **fields: object) -> None:
+    time = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+    entry = {"time": time, "level": level, "message": message, **fields}
+    data = (json.dumps(_finite(entry), default=str) + "\n").encode()
+    with suppress(OSError):  # a closed pipe or a full disk under the log must not end a run
+        while data:
+            data = data[os.write(descriptor, data) :]
+
+
+def _finite(value: object) -> object:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

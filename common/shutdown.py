@@ -13,13 +13,13 @@ from multiprocessing.connection import wait
 from fedstride.common.logs import log
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_farewells: list[Callable[[], object]] = []
+_callbacks: list[Callable[[], object]] = []
 stopping = threading.Event()
 
 
-def on_signal(farewell: Callable[[], object]) -> None:
+def on_signal(callback: Callable[[], object]) -> None:
     """It runs on another thread, and must be quick."""
-    _farewells.append(farewell)
+    _callbacks.append(callback)
 
 
 def exit_on_signals(*, with_parent: bool = False) -> None:
@@ -47,7 +47,7 @@ def end_children(patience: float) -> None:
 
 
 def _reset() -> None:
-    _farewells.clear()
+    _callbacks.clear()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends us
@@ -59,8 +59,8 @@ def _await_signal(watched: list[int]) -> None:
         number = os.read(watched[0], 1)[0] if watched[0] in wait(watched) else signal.SIGTERM
     stopping.set()
     try:
-        for farewell in _farewells:
-            farewell()
+        for callback in _callbacks:
+            callback()
         end_children(patience=2.5)
         log.info("stopped; the same command goes on from here")
         with suppress(OSError):

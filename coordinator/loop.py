@@ -4,19 +4,19 @@ import asyncio
 import time
 from collections.abc import Iterable
 
-from fedstride.coordinator.actions import Notify, Withdraw
-from fedstride.coordinator.decisions import Wait
-from fedstride.coordinator.executor import Executor
-from fedstride.coordinator.gate import Gate
-from fedstride.coordinator.scheduler import TICK, Scheduler
-from fedstride.coordinator.sites import Sites
+from fedstride.coordinator.membership.sites import Sites
+from fedstride.coordinator.rounds.round import Wait
+from fedstride.coordinator.rounds.scheduler import TICK, Scheduler
+from fedstride.coordinator.rpc.auth import Auth
+from fedstride.coordinator.run.actions import Notify, Withdraw
+from fedstride.coordinator.run.executor import Executor
 from fedstride.coordinator.threads import in_thread
 
 
 class Loop:
     def __init__(self, executor: Executor, sites: Sites) -> None:
         self.executor, self.run = executor, executor.run
-        self.sites, self.gate = sites, Gate(sites, self.fail)
+        self.sites, self.auth = sites, Auth(sites, self.fail)
         self.streams: dict[str, asyncio.Event] = {}
         """For each connected worker, set when its directive may have changed."""
         self.waiting = ""
@@ -43,7 +43,7 @@ class Loop:
                         self._notify(names)
                     case Withdraw(names):
                         self._notify(names)
-                        if transfers := self.gate.end_transfers(names, "the round has closed"):
+                        if transfers := self.auth.end_transfers(names, "the round has closed"):
                             await asyncio.wait(transfers)  # so that none still writes to the spool
                     case _:
                         outcome = await in_thread(self.executor.perform, action)
@@ -68,7 +68,7 @@ class Loop:
         members = self.run.scheduler.roster.members
         for name in names:
             if name in members:
-                self.gate.refill(members[name])
+                self.auth.refill(members[name])
             if name in self.streams:
                 self.streams[name].set()
 
@@ -83,12 +83,12 @@ class Loop:
     def _review(self) -> None:
         """Take in what no message announces: invitations, revocations, and the passing of time."""
         self.sites.refresh()
-        self.gate.end_revoked()
+        self.auth.end_revoked()
         scheduler = self.scheduler
         scheduler.roster.invited = [each.name for each in self.sites.entries if not each.revoked]
         for entry in self.sites.entries:
             if entry.key is None:
                 scheduler.revoke(entry.name)
         # Others may be queueing behind them.
-        self.gate.end_transfers(scheduler.lapsed(), "its lease ran out")
+        self.auth.end_transfers(scheduler.lapsed(), "its lease ran out")
         self.wake()

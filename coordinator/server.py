@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedstride.common import allocator
-from fedstride.common.address import Address
 from fedstride.common.errors import describe
-from fedstride.common.job import Job
+from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
-from fedstride.coordinator import federation, listener
-from fedstride.coordinator.authority import Authority
-from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.sites import Sites
+from fedstride.common.transport.address import Address
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.membership import invitations
+from fedstride.coordinator.membership.authority import Authority
+from fedstride.coordinator.membership.sites import Sites
+from fedstride.coordinator.rpc import listener
 from fedstride.coordinator.status import Status
 
 
@@ -33,7 +34,7 @@ class Host:
 def serve(
     job: Job,
     folder: Path,
-    state: CoordinatorState,
+    state: CoordinatorFolder,
     host: Host,
     watch: Callable[[Status], None] = lambda status: None,
 ) -> None:
@@ -43,35 +44,35 @@ def serve(
     state.create()
     with state.locked():
         state.claim(simulated=False)
-        authority = federation.open_authority(state, host.authority)
+        authority = invitations.open_authority(state, host.authority)
         asyncio.run(_serve(job, folder, state, host, authority, watch))
 
 
 async def _serve(
     job: Job,
     folder: Path,
-    state: CoordinatorState,
+    state: CoordinatorFolder,
     host: Host,
     authority: Authority,
     watch: Callable[[Status], None],
 ) -> None:
-    earlier = federation.whereabouts(state)
+    earlier = invitations.recorded_address(state)
     server, bound = listener.listen_for_workers(
         host.listen, authority, job.workers.lease, earlier.port if earlier else None
     )
     servers = [server, listener.listen_for_health_checks(host.health)] if host.health else [server]
-    advertised = federation.announce(state, bound, host.advertise)
+    advertised = invitations.announce(state, bound, host.advertise)
 
     # These import torch, which takes seconds; `invite` works from here on.
-    from fedstride.common.devices import use_device
-    from fedstride.coordinator.executor import Executor
+    from fedstride.common.training.devices import use_device
     from fedstride.coordinator.loop import Loop
-    from fedstride.coordinator.reporter import Reporter
-    from fedstride.coordinator.service import Service
+    from fedstride.coordinator.rpc.service import Service
+    from fedstride.coordinator.run.executor import Executor
+    from fedstride.coordinator.status_writer import StatusWriter
 
     device = use_device(host.device, host.threads)
     loop = Loop(Executor(job, folder, state, device), Sites(state))
-    reporter = Reporter(loop, watch)
+    status_writer = StatusWriter(loop, watch)
     server.add_generic_rpc_handlers([Service(loop, authority).handler()])
     # Started first, so that a resumed round is open before any worker asks for it.
     driving = asyncio.create_task(loop.drive())
@@ -81,13 +82,13 @@ async def _serve(
             await each.start()
             stack.push_async_callback(each.stop, grace=0.5)
         log.info("listening on %s; workers reach it at %s", bound, advertised)
-        reporting = asyncio.create_task(reporter.report_forever())
+        reporting = asyncio.create_task(status_writer.report_forever())
         await asyncio.wait([driving])
         reporting.cancel()
         await asyncio.wait([reporting])
         with suppress(OSError):  # the failure may be of this very disk
             failure = driving.exception()
-            await reporter.report(describe(failure) if failure else "")
+            await status_writer.report(describe(failure) if failure else "")
     driving.result()
     log.info("done: the model is %s", state.model)
 

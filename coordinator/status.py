@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from fedstride.common import files
 from fedstride.common.errors import FedstrideError
-from fedstride.coordinator.history import Line
-from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.migration import read_state
-from fedstride.coordinator.run_state import RunState
-from fedstride.coordinator.sites import Entry, Sites
+from fedstride.common.storage import files
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.membership.sites import Entry, Sites
+from fedstride.coordinator.run.metrics import Line
+from fedstride.coordinator.run.migration import read_state
+from fedstride.coordinator.run.state import RunState
 
 State = Literal["starting", "waiting", "running", "done", "failed", "stopped"]
 
@@ -48,7 +48,7 @@ def standing(entry: Entry) -> str:
     return "revoked" if entry.revoked else "not connected" if entry.key else "invited"
 
 
-def read_status(state: CoordinatorState) -> Status:
+def read_status(state: CoordinatorFolder) -> Status:
     state.require()
     status = Status(state="starting")
     with suppress(FileNotFoundError, FedstrideError):  # a power cut may have emptied it
@@ -74,14 +74,14 @@ def read_status(state: CoordinatorState) -> Status:
     return status
 
 
-def stale_model(state: CoordinatorState) -> str:
+def stale_model(state: CoordinatorFolder) -> str:
     """Says so if the folder's model.safetensors is older than its run."""
     with suppress(OSError, FedstrideError):
         return read_state(state).model.staleness()
     return ""
 
 
-def _predates_this_start(state: CoordinatorState) -> bool:
+def _predates_this_start(state: CoordinatorFolder) -> bool:
     """Each start announces its address anew."""
     with suppress(FileNotFoundError):
         return state.status.stat().st_mtime_ns < state.address.stat().st_mtime_ns

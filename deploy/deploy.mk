@@ -9,7 +9,8 @@ XZ_OPT ?= -3 --threads=0
 BINARY := build/binary
 BINARY_PIP := $(BINARY)/venv/bin/pip --disable-pip-version-check install -q
 BINARY_TORCH = $(shell grep '^torch==' requirements/runtime.txt)
-BINARY_SOURCES := $(wildcard $(addsuffix /*.py,common fedstride fedstride/* proto worker) \
+BINARY_SOURCES := $(wildcard $(addsuffix /*.py,common common/* fedstride fedstride/* \
+	fedstride/table/* proto worker worker/*) \
 	fedstride/tasks/*.* deploy/binary/*.* deploy/systemd/*) pyproject.toml
 WORKER_ARCHIVE := dist/fedstride-worker-$(shell uname -s | tr A-Z a-z)-$(shell uname -m).tar.xz
 

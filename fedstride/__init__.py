@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fedstride.api.calls import run, simulate
     from fedstride.common.algorithm import Algorithm
     from fedstride.common.errors import FedstrideError
-    from fedstride.common.task import Task
+    from fedstride.common.training.task import Task
     from fedstride.joining.api import join
     from fedstride.joining.model import save_weights
 
@@ -31,7 +31,7 @@ __all__ = [
 _HOMES = {
     "Algorithm": "fedstride.common.algorithm:Algorithm",
     "FedstrideError": "fedstride.common.errors:FedstrideError",
-    "Task": "fedstride.common.task:Task",
+    "Task": "fedstride.common.training.task:Task",
     "join": "fedstride.joining.api:join",
     "partition": "fedstride.partition:",
     "run": "fedstride.api.calls:run",

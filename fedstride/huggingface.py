@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from fedstride.common.errors import requiring_extra
+from fedstride.joining.callback_loop import CallbackLoop
 from fedstride.joining.loaders import batch_size, length
-from fedstride.joining.turns import Turns
 
 with requiring_extra("huggingface"):
     from transformers import (
@@ -29,7 +29,7 @@ class Join(TrainerCallback):
 
     def __init__(self, **options: Any) -> None:
         self._options = options
-        self._turns: Turns | None = None
+        self._loop: CallbackLoop | None = None
         self._trainer: Any = None
 
     def on_train_begin(
@@ -44,7 +44,7 @@ class Join(TrainerCallback):
         if batches and not args.ignore_data_skip:
             self._index = state.global_step % -(-batches // accumulation) * accumulation
         self._shares: list[tuple[Tensor, int]] = []
-        self._turns = Turns(
+        self._loop = CallbackLoop(
             given["model"],
             given["optimizer"],
             [self._loader],
@@ -52,36 +52,36 @@ class Join(TrainerCallback):
             batches,
             **self._options,
         )
-        self._turns.begin(_callbacks(state).get(_KEY, {}))
+        self._loop.begin(_callbacks(state).get(_KEY, {}))
         self._follow(args, state, control)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         """Before the trainer evaluates and saves, so that it does so with the new global."""
-        assert self._turns
+        assert self._loop
         if self._shares:
-            self._turns.report(*map(sum, zip(*self._shares, strict=True)))
+            self._loop.report(*map(sum, zip(*self._shares, strict=True)))
             self._shares = []
-        self._turns.count_step()
-        self._turns.turn_if_due()
+        self._loop.count_step()
+        self._loop.turn_if_due()
         self._follow(args, state, control)
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self._index = 0
 
     def on_train_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
-        assert self._turns
-        self._turns.end()
-        self._turns, args.load_best_model_at_end = None, self._loads_best
+        assert self._loop
+        self._loop.end()
+        self._loop, args.load_best_model_at_end = None, self._loads_best
 
     def _follow(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl
     ) -> None:
         """Tells the trainer where the job stands."""
-        assert self._turns
-        _callbacks(state)[_KEY] = self._turns.progress
-        if not self._turns.round:  # no checkpoint may replace the final model
+        assert self._loop
+        _callbacks(state)[_KEY] = self._loop.progress
+        if not self._loop.round:  # no checkpoint may replace the final model
             control.should_training_stop, args.load_best_model_at_end = True, False
 
     def _train_batch(
@@ -91,10 +91,10 @@ class Join(TrainerCallback):
         examples = batch_size(self._loader, self._index) or find_batch_size(inputs) or 1
         loss = step(model, inputs, num_items_in_batch)
         self._index += 1
-        if num_items_in_batch is not None and self._turns:  # these add up to the step's mean
+        if num_items_in_batch is not None and self._loop:  # these add up to the step's mean
             self._shares.append((loss, examples))
-        elif self._turns:  # it comes divided
-            self._turns.report(loss * self._trainer.current_gradient_accumulation_steps, examples)
+        elif self._loop:  # it comes divided
+            self._loop.report(loss * self._trainer.current_gradient_accumulation_steps, examples)
         return loss
 
 

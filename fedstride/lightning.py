@@ -12,8 +12,8 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from fedstride.common.errors import FedstrideError, requiring_extra
 from fedstride.joining.api import membership_of, planned_rounds
+from fedstride.joining.callback_loop import CallbackLoop
 from fedstride.joining.loaders import batch_size
-from fedstride.joining.turns import Turns
 
 with requiring_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -27,11 +27,11 @@ class Join(Callback):
 
     def __init__(self, **options: Any) -> None:
         self._options = options
-        self._turns: Turns | None = None
+        self._loop: CallbackLoop | None = None
         self._resumed: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._turns.progress if self._turns else {}
+        return self._loop.progress if self._loop else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed = state_dict
@@ -49,7 +49,7 @@ class Join(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._step, self._loaders = trainer.global_step, _loaders(trainer)
-        self._turns = Turns(
+        self._loop = CallbackLoop(
             module,
             trainer.optimizers[-1],
             self._loaders,
@@ -58,9 +58,9 @@ class Join(Callback):
             **self._options,
         )
         with _obeying_sigterm(trainer):
-            self._turns.begin(self._resumed)
+            self._loop.begin(self._resumed)
         self._resumed = {}
-        trainer.should_stop |= not self._turns.round
+        trainer.should_stop |= not self._loop.round
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._loaders = _loaders(trainer)  # they may have been reloaded
@@ -75,27 +75,27 @@ class Join(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         """Before the epoch's validation and checkpoint, so that those are of the new global."""
-        assert self._turns
+        assert self._loop
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if loss is not None:  # it comes divided
             examples = self._examples(batch, batch_idx)
-            self._turns.report(loss * trainer.accumulate_grad_batches, examples)
+            self._loop.report(loss * trainer.accumulate_grad_batches, examples)
         if trainer.global_step != self._step:
             self._step = trainer.global_step
-            self._turns.count_step()
-        if self._turns.is_due:
+            self._loop.count_step()
+        if self._loop.is_due:
             with _obeying_sigterm(trainer):
-                self._turns.turn_if_due()
-        trainer.should_stop |= not self._turns.round
+                self._loop.turn_if_due()
+        trainer.should_stop |= not self._loop.round
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        assert self._turns
-        self._turns.end()
-        self._turns = None
+        assert self._loop
+        self._loop.end()
+        self._loop = None
 
     def on_exception(self, *_: Any, **__: Any) -> None:
-        if self._turns:
-            self._turns.leave()
+        if self._loop:
+            self._loop.leave()
 
     def _planned_steps(self, trainer: Trainer) -> int:
         if (steps := self._options.get("steps")) is None:

@@ -96,21 +96,21 @@ global___Heartbeat = Heartbeat
 
 @typing.final
 class Directive(google.protobuf.message.Message):
-    """After the Welcome, each assignment, summing, idle or end replaces the one before."""
+    """After the RunInfo, each assignment, secure_sum_request, idle or end replaces the one before."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    WELCOME_FIELD_NUMBER: builtins.int
+    RUN_INFO_FIELD_NUMBER: builtins.int
     ASSIGNMENT_FIELD_NUMBER: builtins.int
     IDLE_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     RENEWAL_FIELD_NUMBER: builtins.int
-    SUMMING_FIELD_NUMBER: builtins.int
-    ENCLOSURE_FIELD_NUMBER: builtins.int
-    enclosure: builtins.bytes
+    SECURE_SUM_REQUEST_FIELD_NUMBER: builtins.int
+    INLINE_BLOB_FIELD_NUMBER: builtins.int
+    inline_blob: builtins.bytes
     """What the assignment's worker would download, if it is small: that saves a round trip."""
     @property
-    def welcome(self) -> global___Welcome: ...
+    def run_info(self) -> global___RunInfo: ...
     @property
     def assignment(self) -> global___Assignment: ...
     @property
@@ -120,26 +120,26 @@ class Directive(google.protobuf.message.Message):
     @property
     def renewal(self) -> global___Certificate: ...
     @property
-    def summing(self) -> global___Summing: ...
+    def secure_sum_request(self) -> global___SecureSumRequest: ...
     def __init__(
         self,
         *,
-        welcome: global___Welcome | None = ...,
+        run_info: global___RunInfo | None = ...,
         assignment: global___Assignment | None = ...,
         idle: global___Idle | None = ...,
         end: global___End | None = ...,
         renewal: global___Certificate | None = ...,
-        summing: global___Summing | None = ...,
-        enclosure: builtins.bytes = ...,
+        secure_sum_request: global___SecureSumRequest | None = ...,
+        inline_blob: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "summing", b"summing", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "enclosure", b"enclosure", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "summing", b"summing", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "assignment", "idle", "end", "renewal", "summing"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "run_info", b"run_info", "secure_sum_request", b"secure_sum_request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "end", b"end", "idle", b"idle", "inline_blob", b"inline_blob", "kind", b"kind", "renewal", b"renewal", "run_info", b"run_info", "secure_sum_request", b"secure_sum_request"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run_info", "assignment", "idle", "end", "renewal", "secure_sum_request"] | None: ...
 
 global___Directive = Directive
 
 @typing.final
-class Welcome(google.protobuf.message.Message):
+class RunInfo(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RUN_FIELD_NUMBER: builtins.int
@@ -176,7 +176,7 @@ class Welcome(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["frozen", b"frozen", "manifest", b"manifest", "recipe", b"recipe", "site", b"site"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["frozen", b"frozen", "lease_seconds", b"lease_seconds", "manifest", b"manifest", "recipe", b"recipe", "rounds", b"rounds", "run", b"run", "site", b"site"]) -> None: ...
 
-global___Welcome = Welcome
+global___RunInfo = RunInfo
 
 @typing.final
 class Site(google.protobuf.message.Message):
@@ -200,7 +200,7 @@ class Site(google.protobuf.message.Message):
 global___Site = Site
 
 @typing.final
-class Ticket(google.protobuf.message.Message):
+class RoundId(google.protobuf.message.Message):
     """A rollback starts a new lineage; replacements are drawn under a new attempt."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -231,7 +231,7 @@ class Ticket(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "lineage", b"lineage", "recipe", b"recipe", "round", b"round", "run", b"run", "scored", b"scored"]) -> None: ...
 
-global___Ticket = Ticket
+global___RoundId = RoundId
 
 @typing.final
 class Assignment(google.protobuf.message.Message):
@@ -253,7 +253,7 @@ class Assignment(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    TICKET_FIELD_NUMBER: builtins.int
+    ROUND_ID_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     ANCHOR_FIELD_NUMBER: builtins.int
     TRAIN_FIELD_NUMBER: builtins.int
@@ -270,7 +270,7 @@ class Assignment(google.protobuf.message.Message):
     probe: builtins.bool
     """without a test loss, give the loss on a few training batches"""
     @property
-    def ticket(self) -> global___Ticket: ...
+    def round_id(self) -> global___RoundId: ...
     @property
     def start(self) -> global___Blob:
         """the round's global"""
@@ -294,7 +294,7 @@ class Assignment(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        ticket: global___Ticket | None = ...,
+        round_id: global___RoundId | None = ...,
         start: global___Blob | None = ...,
         anchor: global___Anchor | None = ...,
         train: builtins.bool = ...,
@@ -305,8 +305,8 @@ class Assignment(google.protobuf.message.Message):
         numbers: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         probe: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "shared", b"shared", "start", b"start", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "probe", b"probe", "shared", b"shared", "start", b"start", "steps", b"steps", "ticket", b"ticket", "train", b"train"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "round_id", b"round_id", "shared", b"shared", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "probe", b"probe", "round_id", b"round_id", "shared", b"shared", "start", b"start", "steps", b"steps", "train", b"train"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -552,7 +552,7 @@ class Update(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    TICKET_FIELD_NUMBER: builtins.int
+    ROUND_ID_FIELD_NUMBER: builtins.int
     MANIFEST_DIGEST_FIELD_NUMBER: builtins.int
     EXAMPLES_FIELD_NUMBER: builtins.int
     FIRST_LOSS_FIELD_NUMBER: builtins.int
@@ -591,13 +591,13 @@ class Update(google.protobuf.message.Message):
     job's delta. An update with a defect has it too.
     """
     phase: global___Phase.ValueType
-    """Each answer to a Summing is an Update too, of which only the ticket and these are set.
+    """Each answer to a SecureSumRequest is an Update too, of which only the round_id and these are set.
     in MASK, the masked tensors follow
     """
     restarted: builtins.bool
     """it has lost the attempt's secrets; a refusal is a `defect`"""
     @property
-    def ticket(self) -> global___Ticket: ...
+    def round_id(self) -> global___RoundId: ...
     @property
     def test(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     @property
@@ -619,7 +619,7 @@ class Update(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        ticket: global___Ticket | None = ...,
+        round_id: global___RoundId | None = ...,
         manifest_digest: builtins.str = ...,
         examples: builtins.int = ...,
         first_loss: builtins.float = ...,
@@ -639,25 +639,25 @@ class Update(google.protobuf.message.Message):
         shares: global___Shares | None = ...,
         restarted: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["keys", b"keys", "shares", b"shares", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "phase", b"phase", "probed_examples", b"probed_examples", "restarted", b"restarted", "scored_examples", b"scored_examples", "shares", b"shares", "state", b"state", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "ticket", b"ticket", "train_loss", b"train_loss"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["keys", b"keys", "round_id", b"round_id", "shares", b"shares"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "phase", b"phase", "probed_examples", b"probed_examples", "restarted", b"restarted", "round_id", b"round_id", "scored_examples", b"scored_examples", "shares", b"shares", "state", b"state", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "train_loss", b"train_loss"]) -> None: ...
 
 global___Update = Update
 
 @typing.final
-class Summing(google.protobuf.message.Message):
+class SecureSumRequest(google.protobuf.message.Message):
     """A question of secure aggregation."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TICKET_FIELD_NUMBER: builtins.int
+    ROUND_ID_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
     PEERS_FIELD_NUMBER: builtins.int
     INBOX_FIELD_NUMBER: builtins.int
     SURVIVORS_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     @property
-    def ticket(self) -> global___Ticket: ...
+    def round_id(self) -> global___RoundId: ...
     @property
     def peers(self) -> global___Peers:
         """SHARE: seal a share of your secrets for each of these"""
@@ -673,16 +673,16 @@ class Summing(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        ticket: global___Ticket | None = ...,
+        round_id: global___RoundId | None = ...,
         phase: global___Phase.ValueType = ...,
         peers: global___Peers | None = ...,
         inbox: global___Shares | None = ...,
         survivors: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["inbox", b"inbox", "peers", b"peers", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["inbox", b"inbox", "peers", b"peers", "phase", b"phase", "survivors", b"survivors", "ticket", b"ticket"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["inbox", b"inbox", "peers", b"peers", "round_id", b"round_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["inbox", b"inbox", "peers", b"peers", "phase", b"phase", "round_id", b"round_id", "survivors", b"survivors"]) -> None: ...
 
-global___Summing = Summing
+global___SecureSumRequest = SecureSumRequest
 
 @typing.final
 class Keys(google.protobuf.message.Message):

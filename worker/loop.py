@@ -1,69 +1,67 @@
-"""The worker loop: take an order, fetch its global, train, return the update."""
+"""The worker loop: take a directive, fetch its global, train, return the update."""
 
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from fedstride.common import files
-from fedstride.common.blobs import Blob
 from fedstride.common.errors import Halted
 from fedstride.common.logs import log
+from fedstride.common.storage import files
+from fedstride.common.storage.blobs import Blob
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.budget import Budget
-from fedstride.worker.channel import DEFAULT_LEASE
-from fedstride.worker.discretion import Demands
-from fedstride.worker.engagement import Engagement, read_recipe
-from fedstride.worker.identity import Identity
-from fedstride.worker.layout import WorkerState
-from fedstride.worker.link import Link
-from fedstride.worker.openings import Openings
-from fedstride.worker.orders import Order, Withdrawn
-from fedstride.worker.outbox import Outbox, Parcel
-from fedstride.worker.production import Production
-from fedstride.worker.store import GlobalStore
+from fedstride.worker.folder import WorkerFolder
+from fedstride.worker.privacy.policy import Budget, SitePolicy
+from fedstride.worker.privacy.secure_sum import MaskedUpdate, OpenedSums
+from fedstride.worker.rpc.channel import DEFAULT_LEASE
+from fedstride.worker.rpc.directives import Directive, Withdrawn
+from fedstride.worker.rpc.identity import Identity
+from fedstride.worker.rpc.link import Link
+from fedstride.worker.rpc.transfers import Transfers
+from fedstride.worker.storage.outbox import Outbox, Payload
+from fedstride.worker.storage.store import GlobalStore
 from fedstride.worker.stride import Unstable
-from fedstride.worker.summand import Summand
-from fedstride.worker.transfers import Transfers
+from fedstride.worker.training.session import Session, read_recipe
+from fedstride.worker.training.update import UpdateMaker
 
 
 class Worker:
     def __init__(
         self,
-        state: WorkerState,
+        state: WorkerFolder,
         identity: Identity,
         link: Link,
-        engage: Callable[[pb.Welcome], Engagement],
-        demands: Demands,
+        open_session: Callable[[pb.RunInfo], Session],
+        policy: SitePolicy,
     ) -> None:
-        self._demands, self._budget = demands, Budget(state.budget, demands.per_example)
-        self._summand: Summand | None = None
-        self._state, self.link, self._engage = state, link, engage
+        self._policy, self._budget = policy, Budget(state.budget, policy.per_example)
+        self._masked: MaskedUpdate | None = None
+        self._state, self.link, self._open_session = state, link, open_session
         self._globals = GlobalStore(state.globals)
-        self._outbox, self._openings = Outbox(state.update), Openings(state.openings)
+        self._outbox, self._openings = Outbox(state.update), OpenedSums(state.openings)
         self._transfers = Transfers(identity, self._globals)
-        self._engagement: Engagement | None = None
+        self._session: Session | None = None
 
     def serve(self, *, stay: bool, wants_result: bool = False) -> None:
         """Until the job is done or, with `stay`, for one job after another.
 
-        With `wants_result`, the engagement's last work is to load the published model.
+        With `wants_result`, the session's last work is to load the published model.
         """
         # A coordinator that has told us so is gone for good, unless its job was extended.
         patience = DEFAULT_LEASE if self._state.done.exists() and not stay else None
-        while order := self.link.orders.take(patience):
+        while directive := self.link.directives.take(patience):
             patience = None
-            if not order.directive.HasField("end"):
+            if not directive.message.HasField("end"):
                 self._state.done.unlink(missing_ok=True)
                 with suppress(Withdrawn):
-                    self._obey(order)
+                    self._obey(directive)
                 continue
             try:
-                if wants_result and not order.directive.end.failure:
+                if wants_result and not directive.message.end.failure:
                     self._outbox.clear()
-                    self._parcel(self._engaged(order), order)
+                    self._payload(self._session_for(directive), directive)
             except Withdrawn:
                 continue
-            self._wind_up(order.directive.end, stay=stay)
+            self._wind_up(directive.message.end, stay=stay)
             if not stay:
                 return
             log.info("waiting for the next job")
@@ -71,7 +69,7 @@ class Worker:
 
     def _wind_up(self, end: pb.End, *, stay: bool) -> None:
         self._transfers.close()
-        self._engagement = self._summand = None
+        self._session = self._masked = None
         self._outbox.clear()  # after a failure, the site may mend its data
         if not end.failure:
             files.write_file(self._state.done, b"")
@@ -80,60 +78,62 @@ class Worker:
             raise Halted(end.failure)
         log.info("%s", Halted(end.failure) if end.failure else "the job is done")
 
-    def _engaged(self, order: Order) -> Engagement:
-        if not self._engagement or self._engagement.welcome != order.welcome:
-            self._engagement = self._summand = None  # so that two models are never in memory
-            self._demands.check(read_recipe(order.welcome).privacy)
-            self._engagement = self._engage(order.welcome)
-            self.link.announce_ready(order.welcome)
-        return self._engagement
+    def _session_for(self, directive: Directive) -> Session:
+        if not self._session or self._session.run_info != directive.run_info:
+            self._session = self._masked = None  # so that two models are never in memory
+            self._policy.check(read_recipe(directive.run_info).privacy)
+            self._session = self._open_session(directive.run_info)
+            self.link.announce_ready(directive.run_info)
+        return self._session
 
-    def _obey(self, order: Order) -> None:
-        engagement = self._engaged(order)
-        if order.directive.HasField("assignment"):
-            self._deliver(engagement, order)
-        elif order.directive.HasField("summing"):
-            self._transfers.upload(self._answer(order.directive.summing), order)
+    def _obey(self, directive: Directive) -> None:
+        session = self._session_for(directive)
+        if directive.message.HasField("assignment"):
+            self._deliver(session, directive)
+        elif directive.message.HasField("secure_sum_request"):
+            self._transfers.upload(self._answer(directive.message.secure_sum_request), directive)
 
-    def _deliver(self, engagement: Engagement, order: Order) -> None:
-        assignment, began = order.assignment, time.monotonic()
+    def _deliver(self, session: Session, directive: Directive) -> None:
+        assignment, began = directive.assignment, time.monotonic()
         try:
-            parcel = self._parcel(engagement, order)
-            verdict = self._transfers.upload(parcel, order)
+            payload = self._payload(session, directive)
+            verdict = self._transfers.upload(payload, directive)
         except Unstable as refusal:
-            refused = pb.Update(ticket=assignment.ticket, defect=str(refusal))
+            refused = pb.Update(round_id=assignment.round_id, defect=str(refusal))
             with suppress(Withdrawn):
-                self._transfers.upload(Parcel(refused, []), order)
+                self._transfers.upload(Payload(refused, []), directive)
             raise
         except Withdrawn:
-            log.info("round %d is over, or was changed", assignment.ticket.round)
+            log.info("round %d is over, or was changed", assignment.round_id.round)
             raise
         if verdict.outcome == pb.Verdict.REJECTED:
             self._outbox.clear()
-            self._summand = None
-        _report(parcel.update, verdict, time.monotonic() - began)
+            self._masked = None
+        _report(payload.update, verdict, time.monotonic() - began)
 
-    def _parcel(self, engagement: Engagement, order: Order) -> Parcel:
+    def _payload(self, session: Session, directive: Directive) -> Payload:
         """What leaves the site: the update or, under masks, only its keys so far."""
-        assignment, summand = order.assignment, self._summand
-        if not summand or summand.is_used or summand.ticket != assignment.ticket:
-            self._summand = None
-            production = Production(engagement, order, self._globals, self._transfers)
-            parcel = production.parcel(self._outbox, self._budget, self._openings)
-            if not (parcel.tensors and engagement.fixed_point):
-                return parcel
+        assignment, masked = directive.assignment, self._masked
+        if not masked or masked.is_used or masked.round_id != assignment.round_id:
+            self._masked = None
+            maker = UpdateMaker(session, directive, self._globals, self._transfers)
+            payload = maker.payload(self._outbox, self._budget, self._openings)
+            if not (payload.tensors and session.fixed_point):
+                return payload
             start = self._globals.path(Blob.from_proto(assignment.start))
-            summand = self._summand = Summand(parcel, start, engagement)
-        return summand.announcement()
+            masked = self._masked = MaskedUpdate(payload, start, session)
+        return masked.announcement()
 
-    def _answer(self, question: pb.Summing) -> Parcel:
-        if self._summand and self._summand.can_answer(question):
-            return self._summand.answer(question, self._openings)
-        return Parcel(pb.Update(ticket=question.ticket, phase=question.phase, restarted=True), [])
+    def _answer(self, question: pb.SecureSumRequest) -> Payload:
+        if self._masked and self._masked.can_answer(question):
+            return self._masked.answer(question, self._openings)
+        return Payload(
+            pb.Update(round_id=question.round_id, phase=question.phase, restarted=True), []
+        )
 
 
 def _report(update: pb.Update, verdict: pb.Verdict, seconds: float) -> None:
-    number = update.ticket.round
+    number = update.round_id.round
     if verdict.outcome == pb.Verdict.REJECTED:
         log.warning("round %d: the update was rejected: %s", number, verdict.reason)
     elif verdict.outcome == pb.Verdict.ACCEPTED and update.examples and not update.steps:

@@ -27,7 +27,7 @@ class Stride(Algorithm):
         self._beta = 0.0
         self._all_anchors: Sequence[Tensor] = []
         self._frozen: frozenset[int] | None = None
-        self._delicate: dict[int, _Delicate] = {}
+        self._delicate: dict[int, _WideParameter] = {}
 
     def begin(self, local: LocalRound) -> None:
         if local.anchor:
@@ -67,7 +67,9 @@ class Stride(Algorithm):
             if index in local.frozen:
                 continue
             if masked or parameter.element_size() < 4:
-                self._delicate[index] = earlier.get(index) or _Delicate(parameter, anchor, masked)
+                self._delicate[index] = earlier.get(index) or _WideParameter(
+                    parameter, anchor, masked
+                )
             else:
                 self._parameters.append(parameter)
                 self._anchors.append(anchor)
@@ -78,7 +80,7 @@ def beta_for(momentum: float, steps: int) -> float:
     return math.expm1(math.log1p(momentum) / steps)
 
 
-class _Delicate:
+class _WideParameter:
     """The same step for a parameter that the fused one would spoil.
 
     In bf16 or fp16, rounding would swallow the whole momentum, so the lost part is carried in

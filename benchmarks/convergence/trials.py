@@ -14,9 +14,9 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from fedstride.common.errors import Halted
-from fedstride.common.job import Job
+from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
-from fedstride.simulator.launch import Means, open_simulation
+from fedstride.simulator.launch import Resources, open_simulation
 
 KEPT = Path("build/convergence")
 SEEDS, TUNING_SEED = (0, 1, 2), 100
@@ -99,14 +99,14 @@ def on_every_core(function: Callable[..., Result], cases: Iterable[tuple]) -> di
 
 def _run(job: Job, metric: str, suffices: Callable[[Curve], bool]) -> Curve:
     log.setLevel(logging.ERROR)
-    curve, means = Curve(), Means("cpu", threads=1, processes=1)
+    curve, resources = Curve(), Resources("cpu", threads=1, processes=1)
     with (
         tempfile.TemporaryDirectory() as state,
-        open_simulation(job, Path(), Path(state), means) as simulation,
+        open_simulation(job, Path(), Path(state), resources) as simulation,
         suppress(Halted),
     ):
         for _ in simulation.rounds():
-            line = simulation.run.judge.latest
+            line = simulation.run.selection.latest
             score = line.holdout[metric]
             curve.scores.append(-score if metric == "loss" else score)
             curve.bytes_a_round = line.bytes_up + line.bytes_down

@@ -13,23 +13,23 @@ from typing import Any
 
 import grpc
 
-from fedstride.common.address import Address
-from fedstride.common.blobs import Blob
-from fedstride.common.credentials import Credential
-from fedstride.common.manifest import Manifest
-from fedstride.coordinator.federation import invite
-from fedstride.coordinator.layout import CoordinatorState
+from fedstride.common.storage.blobs import Blob
+from fedstride.common.tensors.manifest import Manifest
+from fedstride.common.transport.address import Address
+from fedstride.common.transport.credentials import Credential
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.membership.invitations import invite
 from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
-from fedstride.worker.channel import DEFAULT_LEASE, channel_arguments
-from fedstride.worker.identity import Identity
-from fedstride.worker.layout import WorkerState
-from fedstride.worker.link import BEATS_PER_LEASE
+from fedstride.worker.folder import WorkerFolder
+from fedstride.worker.rpc.channel import DEFAULT_LEASE, channel_arguments
+from fedstride.worker.rpc.identity import Identity
+from fedstride.worker.rpc.link import BEATS_PER_LEASE
 
 
 def enrol(state: Path, address: Address, name: str) -> Credential:
-    invitation = Credential.from_invitation(invite(CoordinatorState(state), name, address, 1))
-    own = WorkerState(Path(name))
+    invitation = Credential.from_invitation(invite(CoordinatorFolder(state), name, address, 1))
+    own = WorkerFolder(Path(name))
     own.create()
     return Identity(own, lambda: invitation, None).credential
 
@@ -38,7 +38,7 @@ async def attend(credential: Credential) -> None:
     connect = partial(grpc.aio.secure_channel, *channel_arguments(credential, DEFAULT_LEASE))
     control = FederationStub(connect())
     stream, ended = control.Attend(wait_for_ready=True), asyncio.Event()
-    digest = Manifest.from_proto((await stream.read()).welcome.manifest).digest
+    digest = Manifest.from_proto((await stream.read()).run_info.manifest).digest
     beating = asyncio.create_task(beat(stream, ended))
     while not (directive := await stream.read()).HasField("end"):
         if directive.HasField("assignment"):
@@ -61,7 +61,7 @@ async def beat(stream: Any, ended: asyncio.Event) -> None:
 async def echo(stub: Any, assignment: pb.Assignment, manifest_digest: str) -> None:
     parts = stub.Download(pb.DownloadRequest(digest=assignment.start.digest))
     chunks = [part.chunk async for part in parts if part.HasField("chunk")]
-    update = pb.Update(ticket=assignment.ticket, manifest_digest=manifest_digest, examples=1)
+    update = pb.Update(round_id=assignment.round_id, manifest_digest=manifest_digest, examples=1)
     upload = stub.Upload()
     await upload.write(pb.UploadPart(update=update))
     await upload.read()

@@ -6,17 +6,17 @@ Usage: invite_sites.py STATE INVITATIONS HOST:PORT
 import sys
 from pathlib import Path
 
-from fedstride.common import files
-from fedstride.common.address import Address
-from fedstride.coordinator import federation
-from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.sites import Sites
-from fedstride.outcome import reporting_errors
+from fedstride.common.storage import files
+from fedstride.common.transport.address import Address
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.membership import invitations
+from fedstride.coordinator.membership.sites import Sites
+from fedstride.launch.errors import reporting_errors
 
 HOURS = 24
 
 
-def invite_sites(state: CoordinatorState, invitations: Path, address: Address) -> None:
+def invite_sites(state: CoordinatorFolder, invitations: Path, address: Address) -> None:
     known = {entry.name: entry for entry in Sites(state).entries}
     # By length first, so that site-10 takes its index after site-9.
     for folder in sorted(invitations.iterdir(), key=lambda path: (len(path.name), path.name)):
@@ -26,7 +26,7 @@ def invite_sites(state: CoordinatorState, invitations: Path, address: Address) -
         elif entry and entry.key:
             print(f"{folder.name} is enrolled")
         else:  # an earlier invitation may have expired, or never reached its file
-            line = federation.invite(state, folder.name, address, HOURS)
+            line = invitations.invite(state, folder.name, address, HOURS)
             files.write_file(folder / "invitation", f"{line}\n".encode())
             print(f"{folder.name} is invited")
 
@@ -34,4 +34,4 @@ def invite_sites(state: CoordinatorState, invitations: Path, address: Address) -
 if __name__ == "__main__":
     state, invitations, address = sys.argv[1:]
     with reporting_errors():
-        invite_sites(CoordinatorState(Path(state)), Path(invitations), Address.parse(address))
+        invite_sites(CoordinatorFolder(Path(state)), Path(invitations), Address.parse(address))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedstride.common.algorithm import Algorithm, Block
-from fedstride.common.numbers import Array
+from fedstride.common.tensors.dtypes import Array
 
 
 class FedAdam(Algorithm):

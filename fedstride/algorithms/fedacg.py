@@ -2,7 +2,7 @@
 
 from fedstride.algorithms.fedprox import FedProx
 from fedstride.common.algorithm import Block
-from fedstride.common.numbers import Array
+from fedstride.common.tensors.dtypes import Array
 
 
 class FedACG(FedProx):

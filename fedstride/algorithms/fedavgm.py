@@ -1,7 +1,7 @@
 """FedAvgM (Hsu et al. 2019): momentum at the coordinator. Nesterov's is DiLoCo's outer step."""
 
 from fedstride.common.algorithm import Block
-from fedstride.common.numbers import Array
+from fedstride.common.tensors.dtypes import Array
 from fedstride.worker.stride import Stride
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fedstride.common.algorithm import Algorithm, Block, LocalRound, widened
-from fedstride.common.numbers import Array
+from fedstride.common.tensors.dtypes import Array
 
 
 class Scaffold(Algorithm):

@@ -1,7 +1,7 @@
 """`stride`, with four additions that cost no bytes. docs/method.md explains them."""
 
 from fedstride.common.algorithm import Block, GlobalRound, LocalRound
-from fedstride.common.numbers import Array
+from fedstride.common.tensors.dtypes import Array
 from fedstride.worker.stride import Stride, beta_for
 
 

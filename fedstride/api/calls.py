@@ -14,8 +14,8 @@ from fedstride.api.result import Result, read_result
 from fedstride.api.supervision import execute
 from fedstride.cli import train
 from fedstride.common.errors import FedstrideError
-from fedstride.common.job_file import build_job, nested
-from fedstride.common.task import Task
+from fedstride.common.job.reading import build_job, nested
+from fedstride.common.training.task import Task
 
 Location: TypeAlias = str | os.PathLike[str]
 

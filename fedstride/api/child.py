@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from fedstride.cli import train
 from fedstride.common import logs, shutdown
-from fedstride.common.job import Job
-from fedstride.outcome import reporting_errors
+from fedstride.common.job.schema import Job
+from fedstride.launch.errors import reporting_errors
 
 CALL = "call.pickle"
 

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 from fedstride.api import carried
 from fedstride.common.errors import FedstrideError
-from fedstride.common.job import Job, split_name
-from fedstride.common.loading import build, find_task
-from fedstride.coordinator.layout import CoordinatorState
+from fedstride.common.job.schema import Job, split_name
+from fedstride.common.training.loading import build, find_task
+from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.status import read_status
 
 _borrowed: list[str] = []  # the modules that the last call imported from beside its task's file
@@ -30,7 +30,7 @@ class Result(NamedTuple):
 
 
 def read_result(job: Job, classes: dict[str, type], folder: Path, path: Path) -> Result:
-    state = CoordinatorState(path)
+    state = CoordinatorFolder(path)
     if (status := read_status(state)).state != "done":  # as after a task's own sys.exit()
         raise FedstrideError(
             f"The run's process exited after round {status.round} of {job.rounds}, with no error."

@@ -6,7 +6,7 @@ import click
 
 from fedstride.cli import administer, observe, options, start, train, work
 from fedstride.common import logs, shutdown
-from fedstride.outcome import reporting_errors
+from fedstride.launch.errors import reporting_errors
 
 
 @click.group(

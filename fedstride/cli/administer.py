@@ -6,9 +6,9 @@ from pathlib import Path
 import click
 
 from fedstride.cli import options
-from fedstride.common.address import Address
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
+from fedstride.common.transport.address import Address
 
 _STARTUP_SECONDS = 5
 
@@ -30,14 +30,14 @@ def invite(
     name: str, state: Path, hours: float, advertise: Address | None, out: Path | None
 ) -> None:
     """Print a single-use invitation for a site."""
-    from fedstride.common import files
-    from fedstride.coordinator import federation
-    from fedstride.coordinator.layout import CoordinatorState
+    from fedstride.common.storage import files
+    from fedstride.coordinator.folder import CoordinatorFolder
+    from fedstride.coordinator.membership import invitations
 
-    folder = CoordinatorState(state)
+    folder = CoordinatorFolder(state)
     give_up = time.monotonic() + _STARTUP_SECONDS  # for a coordinator started a moment ago
     while advertise is None:
-        if folder.exists() and (known := federation.whereabouts(folder)):
+        if folder.exists() and (known := invitations.recorded_address(folder)):
             advertise = Address.parse(known.advertised)
         elif time.monotonic() > give_up:
             raise FedstrideError(
@@ -46,7 +46,7 @@ def invite(
             )
         else:
             time.sleep(0.05)
-    line = federation.invite(folder, name, advertise, hours)
+    line = invitations.invite(folder, name, advertise, hours)
     if out:
         files.write_file(out, f"{line}\n".encode())
     else:
@@ -58,10 +58,10 @@ def invite(
 @options.state
 def revoke(name: str, state: Path) -> None:
     """End a site's access."""
-    from fedstride.coordinator.layout import CoordinatorState
-    from fedstride.coordinator.sites import Sites
+    from fedstride.coordinator.folder import CoordinatorFolder
+    from fedstride.coordinator.membership.sites import Sites
 
-    folder = CoordinatorState(state)
+    folder = CoordinatorFolder(state)
     folder.require()
     Sites(folder).revoke(name)
     log.info("%s is revoked", name)
@@ -75,10 +75,10 @@ def rollback(which: str, state: Path) -> None:
 
     Later rounds are abandoned. Stop the coordinator first.
     """
-    from fedstride.coordinator.layout import CoordinatorState
-    from fedstride.coordinator.store import RunStore
+    from fedstride.coordinator.folder import CoordinatorFolder
+    from fedstride.coordinator.run.store import RunStore
 
-    store = RunStore(CoordinatorState(state))
+    store = RunStore(CoordinatorFolder(state))
     store.folder.require()
     with store.folder.locked():
         run = store.read()
@@ -92,10 +92,10 @@ def rollback(which: str, state: Path) -> None:
 @options.option("--out", type=options.FILE, metavar="FILE", required=True, help="Where to write.")
 def export(which: str, state: Path, out: Path) -> None:
     """Write the model of a ROUND, the "best" or the "last" as safetensors."""
-    from fedstride.coordinator.layout import CoordinatorState
-    from fedstride.coordinator.store import RunStore
+    from fedstride.coordinator.folder import CoordinatorFolder
+    from fedstride.coordinator.run.store import RunStore
 
-    store = RunStore(CoordinatorState(state))
+    store = RunStore(CoordinatorFolder(state))
     store.folder.require()
     run = store.read()
     store.export(run, checkpoint := store.checkpoint(run, which), out)

@@ -15,17 +15,16 @@ from fedstride.common.logs import log
 @options.option("--watch", is_flag=True, help="Show each change, until the run is done or fails.")
 def status(state: Path, as_json: bool, watch: bool) -> None:
     """Show the round, each worker, and what the round waits for."""
-    from fedstride.coordinator.layout import CoordinatorState
+    from fedstride.coordinator.folder import CoordinatorFolder
     from fedstride.coordinator.status import read_status
-    from fedstride.display import print_status
-    from fedstride.monitor.terminal import follow
+    from fedstride.monitor.display import follow, print_status
 
     if watch:
-        follow(CoordinatorState(state), as_json=as_json)
+        follow(CoordinatorFolder(state), as_json=as_json)
     elif as_json:
-        click.echo(read_status(CoordinatorState(state)).model_dump_json())
+        click.echo(read_status(CoordinatorFolder(state)).model_dump_json())
     else:
-        print_status(read_status(CoordinatorState(state)))
+        print_status(read_status(CoordinatorFolder(state)))
 
 
 @click.command()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from fedstride.common.address import Address
+from fedstride.common.transport.address import Address
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -51,7 +51,7 @@ def job(train: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(train)
     def reading(job_file: Path, settings: tuple[str, ...], **others: Any) -> None:
-        from fedstride.common.job_file import read_job
+        from fedstride.common.job.reading import read_job
 
         train(read_job(job_file, settings), job_file.parent, **others)
 

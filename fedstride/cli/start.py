@@ -23,7 +23,7 @@ from fedstride.common.logs import plain
 @options.device
 def demo(state: Path | None, settings: tuple[str, ...], device: str) -> None:
     """Train on bundled digits, stride beside FedAvg."""
-    from fedstride.demo import compare
+    from fedstride.launch.demo import compare
 
     compare(state, settings, device)
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import click
 
 from fedstride.cli import options
-from fedstride.common.address import Address
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
+from fedstride.common.transport.address import Address
 
 if TYPE_CHECKING:
-    from fedstride.common.job import Job
+    from fedstride.common.job.schema import Job
 
 
 @click.command()
@@ -33,7 +33,7 @@ def run(
     prometheus: Address | None,
 ) -> None:
     """Run a job's coordinator and workers on this host."""
-    from fedstride.local import run_locally
+    from fedstride.launch.local import run_locally
     from fedstride.monitor.watching import Monitors
 
     monitors = Monitors(tensorboard, prometheus)
@@ -66,14 +66,14 @@ def simulate(
     prometheus: Address | None,
 ) -> None:
     """Run a job with no network, for many sites. The result is that of `run`."""
-    from fedstride.coordinator.layout import CoordinatorState
+    from fedstride.coordinator.folder import CoordinatorFolder
     from fedstride.monitor.watching import Monitors, watching
-    from fedstride.simulator.launch import Means, simulate_job
+    from fedstride.simulator.launch import Resources, simulate_job
 
-    means = Means(device, threads, processes, ray)
-    watched = watching(CoordinatorState(state), Monitors(tensorboard, prometheus))
+    resources = Resources(device, threads, processes, ray)
+    watched = watching(CoordinatorFolder(state), Monitors(tensorboard, prometheus))
     with _noting_a_stale_model(state):
-        simulate_job(job, folder, state, means, watched)
+        simulate_job(job, folder, state, resources, watched)
 
 
 @click.command()
@@ -117,9 +117,9 @@ def coordinator(
     prometheus: Address | None,
 ) -> None:
     """Serve a job, or resume it."""
-    from fedstride.coordinator.authority import Authority
-    from fedstride.coordinator.federation import adopt_sites
-    from fedstride.coordinator.layout import CoordinatorState
+    from fedstride.coordinator.folder import CoordinatorFolder
+    from fedstride.coordinator.membership.authority import Authority
+    from fedstride.coordinator.membership.invitations import adopt_sites
     from fedstride.coordinator.server import Host, serve
     from fedstride.monitor.watching import Monitors, watching
 
@@ -129,23 +129,23 @@ def coordinator(
     elif authority_cert or authority_key:
         raise FedstrideError("--authority-cert and --authority-key go together.")
     if sites_from:
-        adopt_sites(CoordinatorState(state), CoordinatorState(sites_from))
+        adopt_sites(CoordinatorFolder(state), CoordinatorFolder(sites_from))
     host = Host(listen, advertise, health, authority, device, threads)
-    watched = watching(CoordinatorState(state), Monitors(tensorboard, prometheus))
+    watched = watching(CoordinatorFolder(state), Monitors(tensorboard, prometheus))
     with _noting_a_stale_model(state), watched as watch:
-        serve(job, folder, CoordinatorState(state), host, watch)
+        serve(job, folder, CoordinatorFolder(state), host, watch)
 
 
 @contextmanager
 def _noting_a_stale_model(state: Path) -> Iterator[None]:
     """After a failure, nobody should take an earlier end's model for this run's result."""
-    from fedstride.coordinator.layout import CoordinatorState
+    from fedstride.coordinator.folder import CoordinatorFolder
     from fedstride.coordinator.status import stale_model
 
     try:
         yield
     except BaseException:
-        if note := stale_model(CoordinatorState(state)):
+        if note := stale_model(CoordinatorFolder(state)):
             log.warning("%s", note)
         raise
 

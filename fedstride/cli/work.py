@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from fedstride.cli import options
-from fedstride.common.address import Address
+from fedstride.common.transport.address import Address
 
 
 @click.command()
@@ -56,17 +56,17 @@ def worker(
     threads: int | None,
 ) -> None:
     """Join a federation, or rejoin it."""
-    from fedstride.worker.client import Host, work
-    from fedstride.worker.discretion import Demands
-    from fedstride.worker.invitation import read_invitation
-    from fedstride.worker.layout import WorkerState
+    from fedstride.worker.folder import WorkerFolder
+    from fedstride.worker.main import Host, work
+    from fedstride.worker.privacy.policy import SitePolicy
+    from fedstride.worker.rpc.identity import read_invitation
 
     given = click.get_current_context().get_parameter_source("require_delta")
     if require_epsilon is None and given != click.core.ParameterSource.DEFAULT:
         raise click.UsageError("--require-delta does nothing without --require-epsilon.")
     if math.isnan((require_epsilon or 0) + require_delta):  # which is within any range of click's
         raise click.UsageError("--require-epsilon and --require-delta take numbers, not nan.")
-    demands = Demands.of(require_secure_aggregation, require_epsilon, require_delta)
+    policy = SitePolicy.of(require_secure_aggregation, require_epsilon, require_delta)
     host = Host(
         task,
         Path(),
@@ -76,9 +76,9 @@ def worker(
         threads=threads,
         stay=stay,
         algorithm=algorithm,
-        demands=demands,
+        policy=policy,
     )
-    work(WorkerState(state), partial(read_invitation, invite), host)
+    work(WorkerFolder(state), partial(read_invitation, invite), host)
 
 
 COMMANDS = [worker]

@@ -11,19 +11,19 @@ from weakref import WeakValueDictionary
 from torch import nn
 from torch.optim import Optimizer
 
-from fedstride.common.address import Address
 from fedstride.common.errors import FedstrideError
+from fedstride.common.transport.address import Address
 from fedstride.joining.follower import follow
 from fedstride.joining.leader import Membership, lead
 from fedstride.joining.ranks import Ranks
-from fedstride.joining.relay import Relay
 from fedstride.joining.round import Round
 from fedstride.joining.script import Evaluate, Script
-from fedstride.worker.channel import DEFAULT_LEASE
-from fedstride.worker.client import open_worker
-from fedstride.worker.discretion import Demands
-from fedstride.worker.invitation import read_invitation
-from fedstride.worker.layout import WorkerState
+from fedstride.joining.worker_thread import WorkerThread
+from fedstride.worker.folder import WorkerFolder
+from fedstride.worker.main import open_worker
+from fedstride.worker.privacy.policy import SitePolicy
+from fedstride.worker.rpc.channel import DEFAULT_LEASE
+from fedstride.worker.rpc.identity import read_invitation
 
 _NO = "", "0", "false", "f", "no", "n", "off"  # as the command line reads them
 _loops: WeakValueDictionary[Path, Generator[Round, None, None]] = WeakValueDictionary()
@@ -68,10 +68,10 @@ def membership_of(
         )
     address = _option("COORDINATOR", coordinator)
     return Membership(
-        WorkerState(_path(folder)),
+        WorkerFolder(_path(folder)),
         partial(read_invitation, _path(invitation) if invitation else None),
         Address.parse(address) if address else None,
-        _demands(require_secure_aggregation),
+        _policy(require_secure_aggregation),
     )
 
 
@@ -86,14 +86,14 @@ def start(script: Script, membership: Membership) -> Generator[Round, None, None
 def planned_rounds(membership: Membership) -> int:
     """Asks the coordinator for the job's rounds, and takes no part. 1 once the job is over."""
     patience = DEFAULT_LEASE if membership.state.done.exists() else None
-    with open_worker(*membership, Relay(nn.Module()).engage) as worker:
-        order = worker.link.orders.take(patience)
-    if order and not order.welcome.rounds:
+    with open_worker(*membership, WorkerThread(nn.Module()).open_session) as worker:
+        order = worker.link.directives.take(patience)
+    if order and not order.run_info.rounds:
         raise FedstrideError(
             "This coordinator does not say how many rounds the job has. Upgrade it, or set the "
             "trainer's max_epochs to that number."
         )
-    return order.welcome.rounds if order else 1
+    return order.run_info.rounds if order else 1
 
 
 def _rounds(script: Script, membership: Membership) -> Generator[Round, None, None]:
@@ -101,14 +101,14 @@ def _rounds(script: Script, membership: Membership) -> Generator[Round, None, No
         yield from lead(script, ranks, membership) if ranks.is_first else follow(script, ranks)
 
 
-def _demands(secure_aggregation: bool) -> Demands:
+def _policy(secure_aggregation: bool) -> SitePolicy:
     if _option("REQUIRE_EPSILON", None):
         raise FedstrideError(
             "FEDSTRIDE_REQUIRE_EPSILON demands per-example privacy, which a loop of your own "
             "cannot give. Run a task with `fedstride worker`."
         )
     is_set = _option("REQUIRE_SECURE_AGGREGATION", None).lower() not in _NO
-    return Demands(secure_aggregation or is_set)
+    return SitePolicy(secure_aggregation or is_set)
 
 
 def _option(name: str, given: str | os.PathLike[str] | None) -> str:

@@ -3,34 +3,34 @@
 from pydantic import BaseModel
 from torch import nn
 
-from fedstride.common import files
-from fedstride.common.blobs import Blob, map_file
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
-from fedstride.joining.engagement import Errand, ScriptEngagement
+from fedstride.common.storage import files
+from fedstride.common.storage.blobs import Blob, map_file
+from fedstride.joining.session import RoundWork, ScriptSession
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.layout import WorkerState
-from fedstride.worker.store import GlobalStore
+from fedstride.worker.folder import WorkerFolder
+from fedstride.worker.storage.store import GlobalStore
 
 
 class _Record(BaseModel):
     welcome: str
-    """In hexadecimal."""
+    """The RunInfo, in hexadecimal."""
     model: Blob
 
 
-def note(state: WorkerState, errand: Errand) -> bool:
-    """Whether the errand brings the result, as only an assignment with no ticket does."""
-    if errand.assignment.HasField("ticket"):
+def note(state: WorkerFolder, work: RoundWork) -> bool:
+    """Whether the work brings the result, as only an assignment with no ticket does."""
+    if work.assignment.HasField("round_id"):
         state.final.unlink(missing_ok=True)
         return False
-    welcome = errand.engagement.welcome.SerializeToString().hex()
-    record = _Record(welcome=welcome, model=Blob.from_proto(errand.assignment.start))
+    run_info = work.session.run_info.SerializeToString().hex()
+    record = _Record(welcome=run_info, model=Blob.from_proto(work.assignment.start))
     files.write_record(state.final, record)
     return True
 
 
-def restore(state: WorkerState, model: nn.Module) -> None:
+def restore(state: WorkerFolder, model: nn.Module) -> None:
     """For a script whose coordinator is gone, and so cannot say whether the run went on."""
     if not (state.final.exists() and _load(state, model)):
         raise FedstrideError(
@@ -43,12 +43,12 @@ def restore(state: WorkerState, model: nn.Module) -> None:
     )
 
 
-def _load(state: WorkerState, model: nn.Module) -> bool:
+def _load(state: WorkerFolder, model: nn.Module) -> bool:
     record, store = files.read_record(state.final, _Record), GlobalStore(state.globals)
-    engagement = ScriptEngagement(pb.Welcome.FromString(bytes.fromhex(record.welcome)), model)
-    if not engagement.has_frozen and (frozen := store.find(engagement.frozen)):
-        engagement.load_frozen(frozen)
-    if not (engagement.has_frozen and (path := store.find(record.model))):
+    session = ScriptSession(pb.RunInfo.FromString(bytes.fromhex(record.welcome)), model)
+    if not session.has_frozen and (frozen := store.find(session.frozen)):
+        session.load_frozen(frozen)
+    if not (session.has_frozen and (path := store.find(record.model))):
         return False
-    engagement.weights.load(engagement.packing, map_file(path))
+    session.weights.load(session.packing, map_file(path))
     return True

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from torch import nn
 
-from fedstride.common.blobs import Blob, map_file
-from fedstride.common.packing import Packing
-from fedstride.common.weights import Weights
-from fedstride.joining.engagement import Errand, ScriptEngagement
+from fedstride.common.storage.blobs import Blob, map_file
+from fedstride.common.tensors.packing import Packing
+from fedstride.common.training.weights import Weights
 from fedstride.joining.model import weights_of
 from fedstride.joining.ranks import Ranks
 from fedstride.joining.round import Round
 from fedstride.joining.script import Script
+from fedstride.joining.session import RoundWork, ScriptSession
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.steering import Inputs
+from fedstride.worker.training.hooks import Inputs
 
 
 class Followers:
@@ -24,18 +24,18 @@ class Followers:
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._engagement: ScriptEngagement | None = None
+        self._session: ScriptSession | None = None
 
-    def brief(self, errand: Errand) -> None:
-        ranks, engagement = self._ranks, errand.engagement
+    def brief(self, work: RoundWork) -> None:
+        ranks, session = self._ranks, work.session
         if not ranks.are_several:
             return
-        ranks.send([errand.assignment.SerializeToString()])
-        if ranks.agree(engagement is not self._engagement):
-            self._engagement = engagement
-            ranks.send([engagement.welcome.SerializeToString()])
-            _equalise(ranks, engagement.weights, engagement.weights.manifest.frozen)
-        start, anchor, shared, state = errand.inputs
+        ranks.send([work.assignment.SerializeToString()])
+        if ranks.agree(session is not self._session):
+            self._session = session
+            ranks.send([session.run_info.SerializeToString()])
+            _equalise(ranks, session.weights, session.weights.manifest.frozen)
+        start, anchor, shared, state = work.inputs
         for path in (start, anchor, shared, state.get("memory")):
             if ranks.agree(path is not None) and path:
                 ranks.send([map_file(path)])
@@ -49,9 +49,9 @@ class Followers:
 def follow(script: Script, ranks: Ranks) -> Generator[Round, None, None]:
     while message := b"".join(ranks.receive()):
         if ranks.agree(False):
-            welcome = pb.Welcome.FromString(b"".join(ranks.receive()))
-            engagement = ScriptEngagement(welcome, script.model)
-            _equalise(ranks, engagement.weights, engagement.weights.manifest.frozen)
+            run_info = pb.RunInfo.FromString(b"".join(ranks.receive()))
+            session = ScriptSession(run_info, script.model)
+            _equalise(ranks, session.weights, session.weights.manifest.frozen)
         with ExitStack() as stack:
             start, anchor, shared, memory = (
                 stack.enter_context(_received(ranks)) if ranks.agree(False) else None
@@ -59,8 +59,8 @@ def follow(script: Script, ranks: Ranks) -> Generator[Round, None, None]:
             )
             assert start
             inputs = Inputs(start, anchor, shared, {"memory": memory} if memory else {})
-            errand = Errand(engagement, pb.Assignment.FromString(message), inputs)
-            yield from script.play(errand, ranks)
+            work = RoundWork(session, pb.Assignment.FromString(message), inputs)
+            yield from script.play(work, ranks)
     _end_alike(ranks, script.model)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fedstride.worker.steering import Steering, slow_down
+from fedstride.worker.training.hooks import AlgorithmHooks, scale_rates
 
 
 class StepHooks:
@@ -27,8 +27,8 @@ class StepHooks:
         ):
             yield
 
-    def begin(self, steering: Steering, steps: int) -> None:
-        self._steering, self._declared = steering, steps
+    def begin(self, hooks: AlgorithmHooks, steps: int) -> None:
+        self._hooks, self._declared = hooks, steps
         self.taken, self._is_stepping = 0, False
 
     def _before(
@@ -39,15 +39,15 @@ class StepHooks:
             return None
         self._is_stepping = True
         # For this step alone, so that a scheduler goes on from the script's own rates.
-        self._own_rates = slow_down(optimizer, self._steering.pace)
-        if not self._steering.corrects:
+        self._own_rates = scale_rates(optimizer, self._hooks.pace)
+        if not self._hooks.corrects:
             return None
         if closure := kwargs.get("closure"):
             return args, kwargs | {"closure": self._correcting(closure)}
         if len(args) > 1 and callable(args[1]):  # the first is the optimiser itself
             return (args[0], self._correcting(args[1]), *args[2:]), kwargs
         _unscale(optimizer)
-        self._steering.before_step()
+        self._hooks.before_step()
         return None
 
     def _correcting(self, closure: Callable[..., object]) -> Callable[..., object]:
@@ -58,7 +58,7 @@ class StepHooks:
             loss = closure(*args, **kwargs)
             now = _gradients(self.optimizer)
             if [(id(g), g._version) for g in now] != [(id(g), seen) for g, seen in corrected]:
-                self._steering.before_step()
+                self._hooks.before_step()
                 corrected[:] = [(each, each._version) for each in now]
             return loss
 
@@ -73,7 +73,7 @@ class StepHooks:
         self.taken += 1
         # Beta is made to compound over the declared steps, and over more it would diverge.
         if self.taken <= self._declared:
-            self._steering.after_step()
+            self._hooks.after_step()
 
 
 def _innermost(optimizer: Optimizer) -> Optimizer:

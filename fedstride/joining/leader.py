@@ -4,26 +4,26 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import NamedTuple
 
-from fedstride.common.address import Address
-from fedstride.common.credentials import Credential
 from fedstride.common.errors import SharedError
+from fedstride.common.transport.address import Address
+from fedstride.common.transport.credentials import Credential
 from fedstride.joining import final
 from fedstride.joining.follower import Followers
 from fedstride.joining.ranks import Ranks
-from fedstride.joining.relay import Relay
 from fedstride.joining.round import Round
 from fedstride.joining.script import Script
-from fedstride.worker.client import open_worker
-from fedstride.worker.discretion import Demands
-from fedstride.worker.layout import WorkerState
+from fedstride.joining.worker_thread import WorkerThread
+from fedstride.worker.folder import WorkerFolder
+from fedstride.worker.main import open_worker
+from fedstride.worker.privacy.policy import SitePolicy
 from fedstride.worker.stride import Unstable
 
 
 class Membership(NamedTuple):
-    state: WorkerState
+    state: WorkerFolder
     invitation: Callable[[], Credential | None]
     coordinator: Address | None
-    demands: Demands
+    policy: SitePolicy
 
 
 class _Left(SharedError):
@@ -31,15 +31,19 @@ class _Left(SharedError):
 
 
 def lead(script: Script, ranks: Ranks, membership: Membership) -> Generator[Round, None, None]:
-    relay, followers, holds_final = Relay(script.model), Followers(ranks), False
-    with suppress(_Left), open_worker(*membership, relay.engage) as worker, relay.running(worker):
-        for errand in relay.errands():
-            followers.brief(errand)
-            holds_final = final.note(membership.state, errand)
+    worker_thread, followers, holds_final = WorkerThread(script.model), Followers(ranks), False
+    with (
+        suppress(_Left),
+        open_worker(*membership, worker_thread.open_session) as worker,
+        worker_thread.running(worker),
+    ):
+        for work in worker_thread.work_items():
+            followers.brief(work)
+            holds_final = final.note(membership.state, work)
             try:
-                relay.answer((yield from script.play(errand, ranks)))
+                worker_thread.answer((yield from script.play(work, ranks)))
             except Unstable as refusal:  # the worker tells the coordinator, and raises it again
-                relay.answer(refusal)
+                worker_thread.answer(refusal)
             except GeneratorExit:
                 raise _Left("its script left the loop") from None
         if not holds_final:

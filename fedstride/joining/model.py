@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from fedstride.common.errors import SharedError
-from fedstride.common.job import Recipe
+from fedstride.common.job.schema import Recipe
 from fedstride.common.logs import log
-from fedstride.common.manifest import Manifest
-from fedstride.common.packing import TensorSpec
-from fedstride.common.weights import Weights
-from fedstride.common.weights_file import write_weights
+from fedstride.common.tensors.manifest import Manifest
+from fedstride.common.tensors.packing import TensorSpec
+from fedstride.common.training.weights import Weights
+from fedstride.common.training.weights_file import write_weights
 
 # Each wrapper's class, and its attribute for the model inside. By name, since Opacus is an extra.
 _WRAPPERS = {

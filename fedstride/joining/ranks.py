@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from fedstride.common.blobs import Bytes, rechunk
 from fedstride.common.errors import FedstrideError
+from fedstride.common.storage.blobs import Bytes, rechunk
 
 _PATIENCE = timedelta(days=365)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedstride.common.site import Site
-from fedstride.worker.training import Losses
+from fedstride.worker.training.trainer import Losses
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fedstride.common.blobs import map_file
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.common.seeds import derive
 from fedstride.common.site import Site
-from fedstride.joining.engagement import Errand
+from fedstride.common.storage.blobs import map_file
 from fedstride.joining.hooks import StepHooks
 from fedstride.joining.model import weights_of
 from fedstride.joining.ranks import Ranks
 from fedstride.joining.round import Round
+from fedstride.joining.session import RoundWork
 from fedstride.proto import federation_pb2 as pb
 
 Evaluate: TypeAlias = Callable[[Any], Mapping[str, Tensor | float]]
@@ -44,23 +44,23 @@ class Script:
             self._test_examples = _count("test_examples", test_examples, least=0)
         self._has_warned = False
 
-    def play(self, errand: Errand, ranks: Ranks) -> Generator[Round, None, pb.Update]:
+    def play(self, work: RoundWork, ranks: Ranks) -> Generator[Round, None, pb.Update]:
         """Leaves the update's tensors in the model, or with nothing to train, the global."""
-        assignment, weights = errand.assignment, errand.engagement.weights
-        update = pb.Update(ticket=assignment.ticket, manifest_digest=weights.manifest.digest)
-        weights.load(weights.manifest.moving, map_file(errand.inputs.start))
+        assignment, weights = work.assignment, work.session.weights
+        update = pb.Update(round_id=assignment.round_id, manifest_digest=weights.manifest.digest)
+        weights.load(weights.manifest.moving, map_file(work.inputs.start))
         if assignment.evaluate and self._evaluate and self._test_examples:
             update.test.update(_score(self.model, self._evaluate))
             update.test_examples = self._test_examples
             weights.refresh()
-            weights.load(weights.manifest.moving, map_file(errand.inputs.start))
+            weights.load(weights.manifest.moving, map_file(work.inputs.start))
         if assignment.train and self._examples:
             # Rank 0's, since ranks with different betas would drift apart.
-            steps, round_ = ranks.agree(self._steps), _round(errand, ranks)
-            errand.engagement.steering.begin(assignment, errand.inputs, steps)
-            self.hooks.begin(errand.engagement.steering, steps)
+            steps, round_ = ranks.agree(self._steps), _round(work, ranks)
+            work.session.hooks.begin(assignment, work.inputs, steps)
+            self.hooks.begin(work.session.hooks, steps)
             yield round_
-            if not errand.is_withdrawn():
+            if not work.is_withdrawn():
                 self._check_steps(round_.number, steps)
             update.first_loss, update.train_loss = round_.losses.first, round_.losses.mean()
             update.examples, update.steps = self._examples, steps
@@ -82,16 +82,16 @@ class Script:
         )
 
 
-def _round(errand: Errand, ranks: Ranks) -> Round:
-    recipe, site = errand.engagement.recipe, errand.engagement.welcome.site
-    number = errand.assignment.ticket.round
+def _round(work: RoundWork, ranks: Ranks) -> Round:
+    recipe, site = work.session.recipe, work.session.run_info.site
+    number = work.assignment.round_id.round
     return Round(
         number=number,
         site=Site(site.name, None, site.index, site.count),
         seed=derive(recipe.seed, "train", number, site.index),
         lr=recipe.local.lr,
         options=recipe.options,
-        is_withdrawn=lambda: bool(ranks.agree(errand.is_withdrawn())),
+        is_withdrawn=lambda: bool(ranks.agree(work.is_withdrawn())),
     )
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 from fedstride.common.errors import FedstrideError, requiring_extra
 from fedstride.common.site import Site
-from fedstride.common.task import Task
+from fedstride.common.training.task import Task
 from fedstride.lora.blocks import UNSCORED, Blocks
 from fedstride.lora.records import SUFFIXES, Record, looks_like_json, read_records
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
-from fedstride.common.address import Address
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
+from fedstride.common.transport.address import Address
 
 
 @contextmanager

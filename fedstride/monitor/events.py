@@ -3,11 +3,11 @@
 import time
 from pathlib import Path
 
-from fedstride.common import files
 from fedstride.common.errors import requiring_extra
 from fedstride.common.logs import plain
-from fedstride.coordinator.history import Line
-from fedstride.coordinator.layout import CoordinatorState
+from fedstride.common.storage import files
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.run.metrics import Line
 
 with requiring_extra("tensorboard"):
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -17,7 +17,7 @@ _NAME = "events.out.tfevents.{}.fedstride"
 
 
 class Events:
-    def __init__(self, state: CoordinatorState) -> None:
+    def __init__(self, state: CoordinatorFolder) -> None:
         self._state = state
         self._path: Path | None = None
         self._clock = 0.0

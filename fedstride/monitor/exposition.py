@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 from fedstride.common.logs import plain
-from fedstride.coordinator.history import Key, Line
+from fedstride.coordinator.run.metrics import Key, Line
 from fedstride.coordinator.status import Status
 
 _STATES = get_args(Status.model_fields["state"].annotation)

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from fedstride.common.logs import log
-from fedstride.coordinator.history import Line
+from fedstride.coordinator.run.metrics import Line
 
 
 class Tail:

@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fedstride.common.address import Address
 from fedstride.common.errors import describe
 from fedstride.common.logs import log
-from fedstride.coordinator.history import Line
-from fedstride.coordinator.layout import CoordinatorState
+from fedstride.common.transport.address import Address
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.run.metrics import Line
 from fedstride.coordinator.status import Status
-from fedstride.display import live_progress
+from fedstride.monitor.display import live_progress
 from fedstride.monitor.tail import Tail
 
 News = TypeVar("News")
@@ -28,7 +28,7 @@ NO_MONITORS = Monitors()
 
 
 @contextmanager
-def watching(state: CoordinatorState, monitors: Monitors) -> Iterator[Callable[[Status], None]]:
+def watching(state: CoordinatorFolder, monitors: Monitors) -> Iterator[Callable[[Status], None]]:
     """The callback is for the process that holds the state folder, once it has opened the run.
 
     Every start goes through metrics.jsonl from its first line, so neither a crash nor a rollback

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from statistics import median_low
 
-from fedstride.coordinator.history import Line
+from fedstride.coordinator.run.metrics import Line
 
 MOST_COLUMNS = 80
 MOST_SITES = 20

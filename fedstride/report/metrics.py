@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import listing
 from fedstride.common.metrics import direction
-from fedstride.coordinator.history import Key
+from fedstride.coordinator.run.metrics import Key
 from fedstride.report.reading import Run
 
 MOST_SHOWN = 16

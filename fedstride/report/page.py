@@ -6,8 +6,9 @@ from pathlib import Path
 
 import jinja2
 
-from fedstride.common import files, logs
+from fedstride.common import logs
 from fedstride.common.errors import FedstrideError
+from fedstride.common.storage import files
 from fedstride.report import comparison, fairness, units
 from fedstride.report.attendance import Mark
 from fedstride.report.metrics import MOST_SHOWN, metrics_of

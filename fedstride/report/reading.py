@@ -6,10 +6,17 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedstride.coordinator.history import FinalScores, HistoryFile, Key, Line, SiteLines, read_lines
-from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.migration import read_state
-from fedstride.coordinator.run_state import RunState
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.run.metrics import (
+    FinalScores,
+    HistoryFile,
+    Key,
+    Line,
+    SiteLines,
+    read_lines,
+)
+from fedstride.coordinator.run.migration import read_state
+from fedstride.coordinator.run.state import RunState
 from fedstride.coordinator.status import read_status
 from fedstride.report.attendance import Attendance
 
@@ -29,7 +36,7 @@ class Score(NamedTuple):
 
 
 class Run:
-    def __init__(self, name: str, state: CoordinatorState) -> None:
+    def __init__(self, name: str, state: CoordinatorFolder) -> None:
         self.name, self.status = name, read_status(state)
         self.job: dict[str, Any] = {}
         self.costs: dict[int, Cost] = {}
@@ -118,6 +125,6 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     while len({path.parts[-depth:] for path in given}) < len(given):
         depth += 1
     return [
-        Run(str(Path(*path.parts[-depth:])), CoordinatorState(folder))
+        Run(str(Path(*path.parts[-depth:])), CoordinatorFolder(folder))
         for path, folder in given.items()
     ]

@@ -6,24 +6,24 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedstride import processes
-from fedstride.common import files
-from fedstride.common.devices import DeviceChoice, use_device
 from fedstride.common.errors import describe
-from fedstride.common.job import Job
+from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
-from fedstride.coordinator.executor import Executor
-from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.reporter import snapshot
-from fedstride.coordinator.scheduler import TICK
+from fedstride.common.storage import files
+from fedstride.common.training.devices import DeviceChoice, use_device
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.rounds.scheduler import TICK
+from fedstride.coordinator.run.executor import Executor
 from fedstride.coordinator.status import State, Status
-from fedstride.simulator.crew import Crew, LocalCrew, Solo
-from fedstride.simulator.player import Cast
+from fedstride.coordinator.status_writer import snapshot
+from fedstride.launch import processes
+from fedstride.simulator.pool import InlinePool, Pool, ProcessPool
 from fedstride.simulator.simulation import Simulation
+from fedstride.simulator.site_runner import RunnerConfig
 
 
 @dataclass(frozen=True)
-class Means:
+class Resources:
     """What the user chooses, as against the job."""
 
     device: str = "auto"
@@ -36,12 +36,12 @@ def simulate_job(
     job: Job,
     folder: Path,
     path: Path,
-    means: Means,
+    resources: Resources,
     watching: AbstractContextManager[Callable[[Status], None]],
 ) -> None:
-    """`watching` is entered once the players have started, so it may start threads."""
-    with open_simulation(job, folder, path, means) as simulation, watching as watch:
-        state, due = CoordinatorState(path), 0.0
+    """`watching` is entered once the runners have started, so it may start threads."""
+    with open_simulation(job, folder, path, resources) as simulation, watching as watch:
+        state, due = CoordinatorFolder(path), 0.0
 
         def report(stage: State, error: str = "") -> None:
             status = snapshot(simulation.run, stage, error)
@@ -64,33 +64,39 @@ def simulate_job(
 
 
 @contextmanager
-def open_simulation(job: Job, folder: Path, path: Path, means: Means) -> Iterator[Simulation]:
+def open_simulation(
+    job: Job, folder: Path, path: Path, resources: Resources
+) -> Iterator[Simulation]:
     job.require_task("simulate")
-    state, data = CoordinatorState(path), job.workers.data_paths(folder)
+    state, data = CoordinatorFolder(path), job.workers.data_paths(folder)
     state.create()
     with state.locked():
         state.claim(simulated=True)
-        threads = means.threads or processes.threads_each(job.workers)
-        cast = Cast(job.task, job.algorithm.name, folder, means.device, threads)
-        with _hire(cast, path, job.workers.chosen, means) as crew:
-            executor = Executor(job, folder, state, use_device(means.device, threads))
-            yield Simulation(executor, crew, data)
+        threads = resources.threads or processes.threads_each(job.workers)
+        config = RunnerConfig(job.task, job.algorithm.name, folder, resources.device, threads)
+        with _open_pool(config, path, job.workers.chosen, resources) as pool:
+            executor = Executor(job, folder, state, use_device(resources.device, threads))
+            yield Simulation(executor, pool, data)
 
 
 @contextmanager
-def _hire(cast: Cast, state: Path, at_once: int, means: Means) -> Iterator[Crew]:
-    most = min(at_once, means.processes or at_once)
+def _open_pool(
+    config: RunnerConfig, state: Path, at_once: int, resources: Resources
+) -> Iterator[Pool]:
+    most = min(at_once, resources.processes or at_once)
     size = most
-    if most > 1 and not (means.processes or means.ray):  # each player opens a context on its GPU
-        gpus = processes.usable_gpus(DeviceChoice(cast.device.lower()))
-        size = min(most, gpus or max(1, processes.cores() // cast.threads))
-    if means.ray:
-        from fedstride.simulator.ray_crew import RayCrew
+    if most > 1 and not (
+        resources.processes or resources.ray
+    ):  # each runner opens a context on its GPU
+        gpus = processes.usable_gpus(DeviceChoice(config.device.lower()))
+        size = min(most, gpus or max(1, processes.cores() // config.threads))
+    if resources.ray:
+        from fedstride.simulator.ray_pool import RayPool
 
-        with RayCrew(cast, state, means.ray, most) as crew:
-            yield crew
+        with RayPool(config, state, resources.ray, most) as pool:
+            yield pool
     elif size == 1:
-        yield Solo(cast)
+        yield InlinePool(config)
     else:
         with processes.ending_children():
-            yield LocalCrew(cast, size)
+            yield ProcessPool(config, size)

@@ -4,23 +4,24 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedstride.common import files
-from fedstride.common.accounting import SPENT
-from fedstride.common.blobs import map_file
 from fedstride.common.errors import FedstrideError
+from fedstride.common.logs import log
+from fedstride.common.privacy.accounting import SPENT
 from fedstride.common.site import Site
-from fedstride.coordinator.actions import AddNoise, Aggregate, Notify, Spooled, Withdraw
-from fedstride.coordinator.decisions import Wait
-from fedstride.coordinator.executor import Executor
+from fedstride.common.storage import files
+from fedstride.common.storage.blobs import Blob, map_file
+from fedstride.coordinator.rounds.round import Wait
+from fedstride.coordinator.run.actions import AddNoise, Aggregate, Notify, Spooled, Withdraw
+from fedstride.coordinator.run.executor import Executor
 from fedstride.proto import federation_pb2 as pb
-from fedstride.simulator.crew import Crew
-from fedstride.simulator.player import Answer, Part
-from fedstride.simulator.shelf import Shelf
+from fedstride.simulator.pool import Pool
+from fedstride.simulator.site_runner import Answer, SiteWork
+from fedstride.worker.training.hooks import Inputs
 
 
 class Simulation:
-    def __init__(self, executor: Executor, crew: Crew, data: list[Path]) -> None:
-        self._executor, self._crew, self._data = executor, crew, data
+    def __init__(self, executor: Executor, pool: Pool, data: list[Path]) -> None:
+        self._executor, self._pool, self._data = executor, pool, data
         self.run, self._scheduler = executor.run, executor.run.scheduler
         count, roster = self.run.job.workers.count, self._scheduler.roster
         if len(roster.members) > count:
@@ -30,8 +31,8 @@ class Simulation:
             )
         for index in range(count):
             roster.join(f"site-{index}", index, now=0)
-        self._shelf = Shelf(executor)
-        crew.engage(self._scheduler.assignments.welcome("", 0).SerializeToString())
+        self._site_states = SiteStates(executor)
+        pool.open_session(self._scheduler.assignments.run_info("", 0).SerializeToString())
 
     def rounds(self) -> Iterator[None]:
         """Pauses after each round."""
@@ -56,19 +57,19 @@ class Simulation:
             scheduler.roster.dismissed.update(scheduler.roster.members)
             return
         assert scheduler.round and scheduler.round.unanswered
-        for part, answer in self._crew.play(list(map(self._part, scheduler.round.unanswered))):
-            self._hear(part.site.name, answer)
+        for work, answer in self._pool.play(list(map(self._site_work, scheduler.round.unanswered))):
+            self._hear(work.site.name, answer)
 
-    def _part(self, name: str) -> Part:
+    def _site_work(self, name: str) -> SiteWork:
         store, index = self._executor.store, self._scheduler.roster.members[name]
         assignment, count = self._scheduler.directive(name).assignment, self.run.job.workers.count
         self._scheduler.note_download(_download_size(assignment))
-        return Part(
+        return SiteWork(
             Site(name, self._data[index] if self._data else None, index, count),
             assignment.SerializeToString(),
-            self._shelf.inputs(assignment),
+            self._site_states.inputs(assignment),
             store.path(self.run.state.model.frozen),
-            self._executor.spool.path(assignment.ticket.round, index),
+            self._executor.spool.path(assignment.round_id.round, index),
             store.folder.checkpoints,
         )
 
@@ -112,3 +113,30 @@ def _download_size(assignment: pb.Assignment) -> int:
         if step.base == assignment.anchor.blob:
             size = sum(later.difference.size for later in steps[index:])
     return size + assignment.shared.size
+
+
+class SiteStates:
+    def __init__(self, executor: Executor) -> None:
+        self._store, self._is_anchored = executor.store, executor.updater.anchored
+        self._unchecked = set(executor.run.state.members.blobs(anchored=self._is_anchored))
+        """What an earlier process left."""
+
+    def inputs(self, assignment: pb.Assignment) -> Inputs:
+        anchor = assignment.anchor
+        state = {name: self._find(blob) for name, blob in anchor.state.items()}
+        return Inputs(
+            self._store.path(Blob.from_proto(assignment.start)),
+            self._find(anchor.blob) if self._is_anchored else None,
+            self._find(assignment.shared),
+            {name: path for name, path in state.items() if path},
+        )
+
+    def _find(self, named: pb.Blob) -> Path | None:
+        if not (blob := Blob.if_named(named)):
+            return None
+        path = self._store.path(blob)
+        if blob in self._unchecked and not blob.is_at(path):
+            log.warning("%s is damaged or missing, so a site does without it for a round", path)
+            return None
+        self._unchecked.discard(blob)
+        return path

@@ -8,15 +8,15 @@ from datetime import date
 from pathlib import Path
 
 from fedstride.common import limits
+from fedstride.common.job.wire import to_table
 from fedstride.common.logs import listing, plain
-from fedstride.common.values import to_table
-from fedstride.table.cells import Cells
-from fedstride.table.errors import TableError
-from fedstride.table.rows import read_rows
+from fedstride.table.column_types import LeftOut, describe_feature, describe_label
+from fedstride.table.reading.cells import Cells
+from fedstride.table.reading.errors import TableError
+from fedstride.table.reading.rows import read_rows
+from fedstride.table.reading.spelling import name_key, tidy
+from fedstride.table.reading.values import CROWD, positions
 from fedstride.table.schema import Column, Schema
-from fedstride.table.spelling import name_key, tidy
-from fedstride.table.survey import LeftOut, describe_feature, describe_label
-from fedstride.table.values import CROWD, positions
 
 _LARGE = 2000  # rows, from which a site has more to learn in a round
 _TEMPLATE = """\

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstride.common.logs import log
-from fedstride.table.cells import Floats
-from fedstride.table.errors import TableError
-from fedstride.table.rows import Rows, read_rows
+from fedstride.table.reading.cells import Floats
+from fedstride.table.reading.errors import TableError
+from fedstride.table.reading.rows import Rows, read_rows
+from fedstride.table.reading.values import bounds, read_feature, read_label
 from fedstride.table.schema import Column, Schema
-from fedstride.table.values import bounds, read_feature, read_label
 
 REACH = 4  # inputs stop at so many half ranges from the middle, so that no typo wrecks a round
 _LOG_FLOOR = 1000  # a log scale turns linear this far below its range's largest magnitude

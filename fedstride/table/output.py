@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from fedstride.common import files
 from fedstride.common.errors import FedstrideError
-from fedstride.table.numbers import is_number, to_number
-from fedstride.table.rows import Rows
+from fedstride.common.storage import files
+from fedstride.table.reading.numbers import is_number, to_number
+from fedstride.table.reading.rows import Rows
 
 _SUSPECT = re.compile(r"\0\s*[=+@-]")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,9})([.,][0-9]{1,9})?")  # 007 is a code

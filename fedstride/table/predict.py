@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from fedstride.common.errors import FedstrideError
-from fedstride.coordinator.layout import CoordinatorState
+from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.status import stale_model
 from fedstride.table.examples import encode
 from fedstride.table.model import Network, label_scale, stamped_schema
-from fedstride.table.rows import Rows, read_rows
+from fedstride.table.reading.rows import Rows, read_rows
 from fedstride.table.schema import Schema
 
 _BATCH = 4096
@@ -49,7 +49,7 @@ def _load(path: Path) -> tuple[Schema, Network]:
             raise FedstrideError(
                 f"{path} holds no model.safetensors. Finish the run, or use `fedstride export`."
             )
-        if stale := stale_model(CoordinatorState(path)):
+        if stale := stale_model(CoordinatorFolder(path)):
             raise FedstrideError(f"{stale} Or name that file itself.")
         path /= "model.safetensors"
     try:

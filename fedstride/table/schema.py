@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedstride.common.errors import FedstrideError
-from fedstride.table.spelling import name_key, truth, value_key
+from fedstride.table.reading.spelling import name_key, truth, value_key
 
 Value = str | int | float | bool
 Pair = Field(min_length=2, max_length=2)

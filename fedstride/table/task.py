@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 from fedstride.common.errors import FedstrideError, requiring_extra
 from fedstride.common.site import Site
-from fedstride.common.task import Task
+from fedstride.common.training.task import Task
 from fedstride.table.model import Network, label_scale
 from fedstride.table.schema import read_schema
 

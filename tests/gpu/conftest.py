@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from fedstride.common.devices import accelerators
+from fedstride.common.training.devices import accelerators
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ import torch
 from scipy import stats
 
 import fedstride
-from fedstride.common.accounting import calibrate
-from fedstride.common.privacy_settings import Guarantee
+from fedstride.common.job.schema import Guarantee
+from fedstride.common.privacy.accounting import calibrate
 from tests.gpu import tasks
 from tests.support.federation import Federation
 from tests.support.scripts import CLIMB, Point, site, weights_job

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from fedstride.common.address import Address
-from fedstride.coordinator.federation import invite
-from fedstride.coordinator.layout import CoordinatorState
+from fedstride.common.transport.address import Address
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.membership.invitations import invite
 from fedstride.coordinator.status import read_status
 from tests.support.processes import Process, wait_for
 
@@ -84,7 +84,7 @@ class Federation:
         )
 
     def invite(self, name, hours=1):
-        line = invite(CoordinatorState(self.state), name, Address.parse(self.advertised), hours)
+        line = invite(CoordinatorFolder(self.state), name, Address.parse(self.advertised), hours)
         (self.folder / f"{name}.invite").write_text(line)
         return line
 
@@ -104,7 +104,7 @@ class Federation:
         return [json.loads(line) for line in text.splitlines(True) if line.endswith("\n")]
 
     def status(self):
-        return read_status(CoordinatorState(self.state))
+        return read_status(CoordinatorFolder(self.state))
 
     def states(self):
         return {worker.name: worker.state for worker in self.status().workers}

@@ -2,17 +2,17 @@
 
 import math
 
-from fedstride.common.blobs import Blob
 from fedstride.common.errors import Halted
-from fedstride.common.job import Job
-from fedstride.common.manifest import Manifest
-from fedstride.common.packing import TensorSpec
-from fedstride.coordinator import actions
-from fedstride.coordinator.assignments import Assignments
-from fedstride.coordinator.decisions import Wait
-from fedstride.coordinator.run import Run
-from fedstride.coordinator.run_state import AlgorithmState, Checkpoint, ModelState, RunState
-from fedstride.coordinator.scores import Scores
+from fedstride.common.job.schema import Job
+from fedstride.common.storage.blobs import Blob
+from fedstride.common.tensors.manifest import Manifest
+from fedstride.common.tensors.packing import TensorSpec
+from fedstride.coordinator.rounds.assignments import Assignments
+from fedstride.coordinator.rounds.round import Wait
+from fedstride.coordinator.run import actions
+from fedstride.coordinator.run.run import Run
+from fedstride.coordinator.run.scores import Scores
+from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, ModelState, RunState
 from fedstride.proto import federation_pb2 as pb
 
 MANIFEST = Manifest((TensorSpec(("w",), "float32", (1,), "trainable"),))
@@ -69,7 +69,7 @@ class World:
 
     def report(self, site, assignment):
         model = int(assignment.start.digest, 16)
-        update = pb.Update(ticket=assignment.ticket, manifest_digest=MANIFEST.digest)
+        update = pb.Update(round_id=assignment.round_id, manifest_digest=MANIFEST.digest)
         if assignment.evaluate:
             update.test.update(self.test(site, model))
             update.test_examples = 10
@@ -88,7 +88,7 @@ class World:
             directive = self.scheduler.directive(name)
             heartbeat = pb.Heartbeat(ready=True, dismissed=directive.HasField("end"))
             self.scheduler.hear(name, site, heartbeat)
-            if 0 < directive.assignment.ticket.round < self.silent_from.get(name, math.inf):
+            if 0 < directive.assignment.round_id.round < self.silent_from.get(name, math.inf):
                 update = self.report(site, directive.assignment)
                 assert not self.scheduler.offer(name, update)
                 self.scheduler.accept(name, update)

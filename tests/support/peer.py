@@ -5,20 +5,20 @@ import queue
 import grpc
 import pytest
 
-from fedstride.common.blobs import CHUNK, Blob
-from fedstride.common.credentials import Credential
-from fedstride.common.manifest import Manifest
+from fedstride.common.storage.blobs import CHUNK, Blob
+from fedstride.common.tensors.manifest import Manifest
+from fedstride.common.transport.credentials import Credential
 from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
-from fedstride.worker.channel import open_channel
-from fedstride.worker.identity import Identity
-from fedstride.worker.layout import WorkerState
+from fedstride.worker.folder import WorkerFolder
+from fedstride.worker.rpc.channel import open_channel
+from fedstride.worker.rpc.identity import Identity
 
 
 class Peer:
     def __init__(self, fed, name):
         self.invitation = Credential.from_invitation(fed.invite(name))
-        state = WorkerState(fed.folder / name)
+        state = WorkerFolder(fed.folder / name)
         state.create()
         self.credential = Identity(state, lambda: self.invitation, None).credential
         self.stub = FederationStub(open_channel(self.credential))
@@ -27,7 +27,7 @@ class Peer:
     def attend(self):
         self.heartbeats.put(pb.Heartbeat(ready=True))
         self.stream = self.stub.Attend(iter(self.heartbeats.get, None), timeout=120)
-        self.manifest = Manifest.from_proto(next(self.stream).welcome.manifest)
+        self.manifest = Manifest.from_proto(next(self.stream).run_info.manifest)
         return self
 
     def next_assignment(self):
@@ -46,7 +46,7 @@ class Peer:
 
     def upload(self, data, *, chunks=None, closing=True, **fields):
         """The verdict. `closing` is True for the right one, None for none, or a Blob."""
-        right = {"ticket": self.assignment.ticket, "manifest_digest": self.manifest.digest}
+        right = {"round_id": self.assignment.round_id, "manifest_digest": self.manifest.digest}
         parts = [pb.UploadPart(update=pb.Update(**{"examples": 1, **right, **fields}))]
         chunks = chunks or [data[start : start + CHUNK] for start in range(0, len(data), CHUNK)]
         parts += [pb.UploadPart(chunk=chunk) for chunk in chunks]

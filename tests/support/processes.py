@@ -15,11 +15,11 @@ _CONTEXT.set_forkserver_preload(
     [
         "fedstride",
         "torch._dynamo",
-        "fedstride.local",
-        "fedstride.coordinator.service",
+        "fedstride.launch.local",
+        "fedstride.coordinator.rpc.service",
         "fedstride.simulator.launch",
         "dp_accounting",
-        "fedstride.worker.private_training",
+        "fedstride.worker.privacy.dp_sgd",
         __name__,
     ]
 )

@@ -2,10 +2,10 @@
 
 import json
 
-from fedstride.common import files
-from fedstride.common.blobs import Blob
-from fedstride.coordinator.layout import CoordinatorState
-from fedstride.coordinator.run_state import Checkpoint, ModelState, PrivacyState, RunState
+from fedstride.common.storage import files
+from fedstride.common.storage.blobs import Blob
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.run.state import Checkpoint, ModelState, PrivacyState, RunState
 from fedstride.coordinator.status import Status
 
 USUAL = {
@@ -25,7 +25,7 @@ def line(number, **figures):
 
 def record(folder, rounds, error="", **job):
     """Each round is what differs from USUAL, with its entries of sites.jsonl under "sites"."""
-    state = CoordinatorState(folder)
+    state = CoordinatorFolder(folder)
     state.create()
     job = {
         "task": "task.py:Task",

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import fedstride
-from fedstride.common.batches import Batches
-from fedstride.common.randomness import seed_everything
+from fedstride.common.training.batches import Batches
+from fedstride.common.training.seeding import seed_everything
 from tests.support.tasks import Net
 
 CPU = torch.device("cpu")

@@ -1,0 +1,1 @@
+"""A job: its schema, how it is read, and how it travels."""

@@ -1,0 +1,334 @@
+"""The job's tables and keys: what to train, with whom, and how."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
+
+from fedstride.common import limits
+from fedstride.common.errors import FedstrideError
+from fedstride.common.job import wire
+from fedstride.common.job.conflicts import refuse_conflicts
+from fedstride.common.metrics import direction
+from fedstride.proto import federation_pb2 as pb
+
+FRACTION = "a number from 0 to below 1"
+POSITIVE = "a number above 0"
+WHOLE = "a whole number, 1 or more"
+OPTIONS = "text, numbers, true or false, and lists and tables of them"
+
+
+class Section(BaseModel):
+    """Each field's description completes "it accepts ..." in error messages."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+def _sendable(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if wire.depth(options) > limits.OPTIONS_DEPTH:
+        raise ValueError(f"options may be nested {limits.OPTIONS_DEPTH} deep at most")
+    try:
+        size = wire.to_table(options).ByteSize()
+    except ValueError:
+        raise ValueError("options accepts whole numbers of up to 64 bits") from None
+    if size > limits.OPTIONS_BYTES:
+        raise ValueError(f"options may hold {limits.OPTIONS_BYTES >> 10} KiB at most")
+    return options
+
+
+any_case = BeforeValidator(
+    lambda value: value.lower().replace("_", "-") if isinstance(value, str) else value
+)
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Options = Annotated[dict[str, JsonValue], AfterValidator(_sendable)]
+
+
+class BuiltIn(NamedTuple):
+    source: str
+    defaults: dict[str, float | bool | None]
+
+
+_ADAPTIVE: dict[str, float | bool | None] = {
+    "lr": 0.01,
+    "momentum": 0.9,
+    "beta2": 0.99,
+    "tau": 0.001,
+}
+BUILT_IN = {
+    "stride": BuiltIn("fedstride.worker.stride:Stride", {"momentum": 0.8, "beta": None}),
+    "stride-plus": BuiltIn("fedstride.algorithms.stride_plus:StridePlus", {"momentum": 0.85}),
+    "fedavg": BuiltIn("fedstride.common.algorithm:Algorithm", {}),
+    "fedavgm": BuiltIn(
+        "fedstride.algorithms.fedavgm:FedAvgM",
+        {"lr": 1.0, "momentum": 0.8, "nesterov": False, "worker_momentum": 0.0},
+    ),
+    "fedprox": BuiltIn("fedstride.algorithms.fedprox:FedProx", {"mu": 0.01}),
+    "fedadam": BuiltIn("fedstride.algorithms.adaptive:FedAdam", _ADAPTIVE),
+    "fedyogi": BuiltIn("fedstride.algorithms.adaptive:FedYogi", _ADAPTIVE),
+    "scaffold": BuiltIn("fedstride.algorithms.scaffold:Scaffold", {"lr": 1.0}),
+    "fedacg": BuiltIn("fedstride.algorithms.fedacg:FedACG", {"momentum": 0.85, "mu": 0.01}),
+}
+_KEYS = {key for built_in in BUILT_IN.values() for key in built_in.defaults}
+_NAMES = ", ".join(f'"{name}"' for name in BUILT_IN) + ', or your own as "file.py:Class"'
+
+
+class AlgorithmSettings(Section):
+    """A key that is None takes the algorithm's own default."""
+
+    name: str = Field("stride", description=_NAMES)
+    momentum: float | None = Field(None, ge=0, lt=1, description=FRACTION)
+    beta: float | None = Field(None, ge=0, lt=1, description=FRACTION)
+    lr: float | None = Field(None, gt=0, description=POSITIVE)
+    nesterov: bool | None = Field(None, description="true or false")
+    worker_momentum: float | None = Field(None, ge=0, lt=1, description=FRACTION)
+    mu: float | None = Field(None, ge=0, description="a number, 0 or more")
+    beta2: float | None = Field(None, ge=0, lt=1, description=FRACTION)
+    tau: float | None = Field(None, gt=0, description=POSITIVE)
+    options: Options = Field({}, description=OPTIONS)
+    average: bool | None = Field(None, description="true or false")
+    aggregate: Annotated[Literal["mean", "median", "trimmed-mean"], any_case] = Field(
+        "mean", description='"mean", "median" or "trimmed-mean"'
+    )
+    trim: float | None = Field(None, gt=0, lt=0.5, description="a number above 0 and below 0.5")
+    norm_bound: Annotated[PositiveFloat | Literal["median"] | None, any_case] = Field(
+        None, description=f'{POSITIVE}, or "median"'
+    )
+    max_share: float | None = Field(None, gt=0, le=1, description="a number above 0, up to 1")
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if re.fullmatch(r".*:\w+", name):
+            return name
+        if (built_in := name.lower().replace("_", "-")) not in BUILT_IN:
+            raise ValueError(f"algorithm.name accepts {_NAMES}, not {name!r:.80}")
+        return built_in
+
+    @model_validator(mode="after")
+    def _applicable(self) -> "AlgorithmSettings":
+        if self.trim and self.aggregate != "trimmed-mean":
+            raise ValueError('algorithm.trim does nothing without aggregate = "trimmed-mean"')
+        if self.name not in BUILT_IN:
+            return self
+        if self.options:
+            raise ValueError(f"algorithm.options is for an algorithm of your own, not {self.name}")
+        # So that any job for stride can be compared with --set algorithm.name=fedavg.
+        ignored = BUILT_IN["stride"].defaults.keys() if self.name == "fedavg" else set()
+        for key in sorted(self.given().keys() - BUILT_IN[self.name].defaults.keys() - ignored):
+            takers = ", ".join(name for name, each in BUILT_IN.items() if key in each.defaults)
+            raise ValueError(f"algorithm.{key} is for {takers}, not {self.name}; remove it")
+        return self
+
+    @model_validator(mode="after")
+    def _stable(self) -> "AlgorithmSettings":
+        if self.name == "fedavgm":
+            given = self.arguments()
+            # The share of each global move that comes back in later ones, all told.
+            if (total := given["momentum"] + given["lr"] * given["worker_momentum"]) >= 1:
+                raise ValueError(
+                    f"the momenta add up to divergence: algorithm.momentum + algorithm.lr * "
+                    f"algorithm.worker_momentum is {total:g}, and must stay below 1"
+                )
+        return self
+
+    @property
+    def is_robust(self) -> bool:
+        return self.aggregate != "mean" or self.norm_bound is not None
+
+    def arguments(self) -> dict[str, Any]:
+        """What the algorithm's class is built with."""
+        given = self.given()
+        if self.name not in BUILT_IN:
+            return given | self.options
+        return {key: given.get(key, usual) for key, usual in BUILT_IN[self.name].defaults.items()}
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(include=_KEYS, exclude_none=True)
+
+
+class Guarantee(Section):
+    """Of (epsilon, delta) differential privacy."""
+
+    epsilon: float = Field(ge=0.01, le=1000, description="a number from 0.01 to 1000")
+    delta: float = Field(1e-5, ge=1e-15, lt=1, description="a number from 1e-15 to below 1")
+    clip: float = Field(1.0, gt=0, description=POSITIVE)
+
+
+class Privacy(Section):
+    secure_aggregation: bool = Field(False, description="true or false")
+    range: float = Field(16.0, ge=1e-9, le=1e9, description="a number from 1e-9 to 1e9")
+    per_site: Guarantee | None = Field(None, description="a table that holds at least epsilon")
+    per_example: Guarantee | None = Field(None, description="a table that holds at least epsilon")
+
+    @property
+    def is_differential(self) -> bool:
+        """Then a site gives its parameters alone: no buffers, sizes, losses or scores."""
+        return bool(self.per_site or self.per_example)
+
+
+def withhold(update: pb.Update) -> None:
+    """Strip an update of all that no noise covers. Every site then weighs alike."""
+    update.examples = min(update.examples, 1)
+    update.steps = update.test_examples = update.probed_examples = 0
+    update.first_loss = update.train_loss = 0.0
+    update.test.clear()
+    update.scored_examples.clear()
+
+
+class Workers(Section):
+    count: int = Field(
+        ge=1, le=limits.SITES, description=f"a whole number from 1 to {limits.SITES}"
+    )
+    per_round: Count | None = Field(None, description="a whole number from 1 to workers.count")
+    quorum: Count | None = Field(None, description="a whole number from 1 to workers.per_round")
+    deadline: float | None = Field(None, gt=0, description="seconds, above 0")
+    lease: float = Field(30.0, ge=1, le=86_400, description="seconds, from 1 to 86400")
+    data: list[str] | None = Field(None, description="a list of paths, one for each worker")
+
+    @property
+    def chosen(self) -> int:
+        """How many a round asks for."""
+        return self.per_round or self.count
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Workers":
+        if self.chosen > self.count:
+            raise ValueError(f"workers.per_round accepts at most workers.count, {self.count}")
+        if self.quorum and self.quorum > self.chosen:
+            raise ValueError(f"workers.quorum accepts at most the {self.chosen} chosen for a round")
+        if self.data is not None and len(self.data) != self.count:
+            raise ValueError(
+                f"workers.data lists {len(self.data)} paths; it needs one for each of the "
+                f"{self.count} workers"
+            )
+        return self
+
+    def data_paths(self, folder: Path) -> list[Path]:
+        paths = [folder / Path(each).expanduser() for each in self.data or []]
+        for path in paths:
+            if not path.exists():
+                raise FedstrideError(f"workers.data names {path}, which does not exist.")
+        return paths
+
+
+class Local(Section):
+    epochs: Count | None = Field(None, description=WHOLE)
+    steps: Count | None = Field(None, description=WHOLE)
+    batch_size: Count = Field(32, description=WHOLE)
+    lr: float = Field(0.05, ge=0, description="a number, 0 or more")
+
+    @model_validator(mode="after")
+    def _one_length(self) -> "Local":
+        if self.epochs and self.steps:
+            raise ValueError("set local.epochs or local.steps, not both")
+        return self
+
+
+class Transport(Section):
+    compression: Annotated[Literal["none", "int8", "int4"], any_case] = Field(
+        "none", description='"none", "int8" or "int4"'
+    )
+
+
+class Recipe(Section):
+    """The part of a job that is sent to workers. It names no code and no site's files."""
+
+    seed: int = Field(0, ge=0, le=2**63 - 1, description="a whole number, 0 or more")
+    options: Options = Field({}, description=OPTIONS)
+    local: Local = Field(Local(), description="a table")
+    algorithm: AlgorithmSettings = Field(AlgorithmSettings(), description="a table")
+    transport: Transport = Field(Transport(), description="a table")
+    privacy: Privacy = Field(Privacy(), description="a table")
+
+
+class Stop(Section):
+    metric: str = Field("loss", description="the name of a test or holdout score")
+    target: float | None = Field(None, description="a number")
+    patience: Count | None = Field(None, description=WHOLE)
+    min_change: float = Field(0.0, ge=0, description="a number, 0 or more")
+    better: Annotated[Literal["higher", "lower"], any_case] | None = Field(
+        None, description='"higher" or "lower"'
+    )
+
+    @property
+    def is_set(self) -> bool:
+        return self.target is not None or self.patience is not None
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the job goes by `metric`, if only to choose the best checkpoint."""
+        return self.is_set or bool(self.model_fields_set & {"metric", "better"})
+
+    @property
+    def sign(self) -> int:
+        """1 if higher is better, -1 if lower is, and 0 if nothing says."""
+        return (
+            {"higher": 1, "lower": -1}[self.better] if self.better else direction(self.metric) or 0
+        )
+
+    @model_validator(mode="after")
+    def _directed(self) -> "Stop":
+        if not self.sign:
+            raise ValueError(
+                f"the name {self.metric!r:.80} does not say which way is better; set stop.better "
+                'to "higher" or "lower"'
+            )
+        return self
+
+
+class Job(Recipe):
+    task: str = Field(
+        pattern=r"^(.+:\w+)?$", description='"file.py:Class" or "package.module:Class"'
+    )
+    """Empty in a job that names `weights`."""
+    weights: str | None = Field(None, description="a safetensors file, in place of task")
+    rounds: Count = Field(description=WHOLE)
+    workers: Workers = Field(description="a table that holds at least count")
+    stop: Stop = Field(Stop(), description="a table")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _weights_need_no_task(cls, table: object) -> object:
+        return {"task": ""} | table if isinstance(table, dict) and table.get("weights") else table
+
+    @model_validator(mode="after")
+    def _one_model(self) -> "Job":
+        if bool(self.task) == bool(self.weights):
+            raise ValueError("set one of task and weights")
+        return self
+
+    @model_validator(mode="after")
+    def _compatible(self) -> "Job":
+        refuse_conflicts(self)
+        return self
+
+    def require_task(self, command: str) -> None:
+        if not self.task:
+            raise FedstrideError(
+                f"This job names weights and no task, so `fedstride {command}` has nothing to "
+                "train with. Serve it with `fedstride coordinator`, and start each site's script."
+            )
+
+    def recipe(self) -> dict[str, JsonValue]:
+        recipe = self.model_dump(include=set(Recipe.model_fields))
+        if self.algorithm.name not in BUILT_IN:  # its class's name, but not its file's
+            recipe["algorithm"]["name"] = ":" + self.algorithm.name.rpartition(":")[2]
+        return recipe
+
+
+def split_name(name: str) -> tuple[str, str]:
+    source, _, class_name = name.rpartition(":")
+    if not source or not class_name.isidentifier():
+        raise FedstrideError(f"Name it as file.py:Class or package.module:Class, not {name}.")
+    return source, class_name

@@ -1,0 +1,1 @@
+"""The primitives of differential privacy and secure aggregation."""

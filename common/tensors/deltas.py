@@ -1,0 +1,104 @@
+"""An update as a move from its global: its length, its share of the mean, and what stood still."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from fedstride.common.errors import SharedError
+from fedstride.common.storage.blobs import Bytes
+from fedstride.common.tensors.dtypes import Array, is_floating, widen
+from fedstride.common.tensors.packing import Packing, Span
+
+Key = TypeVar("Key")
+Lengths: TypeAlias = dict[str, float]
+"""Euclidean lengths by role: of the trainable parameters, and of the floating buffers."""
+
+
+@np.errstate(all="ignore")
+def move_of(span: Span, start: Path, piece: Bytes) -> Array:
+    """Where the global holds an infinity or a NaN, as in a mask, there is none."""
+    before, after = span.values(start), widen(piece, span.dtype)
+    if not is_floating(span.dtype):
+        return (after.astype(np.int64) - before.astype(np.int64)).astype(np.float64)
+    move: Array = after - before
+    if not np.isfinite(move).all():
+        move[~np.isfinite(before)] = 0
+    return move
+
+
+def require_moves(packing: Packing, start: Path, update: Iterable[Bytes]) -> None:
+    """Where only moves are aggregated, a buffer that left infinity would silently stay there."""
+    for span, piece in packing.split(update):
+        if span.role == "buffer" and is_floating(span.dtype):
+            left = np.isfinite(widen(piece, span.dtype)) & ~np.isfinite(span.values(start))
+            if left.any():
+                name = packing.name_at(span, int(left.argmax()))
+                raise SharedError(
+                    f"The buffer {name} starts at infinity and then leaves it, which secure and "
+                    "robust aggregation cannot follow. Give it a finite first value."
+                )
+
+
+def lengths(packing: Packing, start: Path | None, update: Iterable[Bytes]) -> Lengths:
+    """Of the move from `start` or, with none, of the finite numbers themselves."""
+    squares: Lengths = {"trainable": 0.0, "buffer": 0.0}
+    for span, piece in packing.split(update):
+        if is_floating(span.dtype):
+            values = move_of(span, start, piece) if start else widen(piece, span.dtype)
+            values = values if start else values[np.isfinite(values)]
+            with np.errstate(over="ignore"):
+                squares[span.role] += float(np.square(values, dtype="f8").sum())
+    return {role: math.sqrt(square) for role, square in squares.items()}
+
+
+def shrinkage(length: float, bound: float) -> float:
+    return 1.0 if length <= bound else bound / length
+
+
+def shares(examples: Mapping[Key, int], most: float | None = None) -> dict[Key, float]:
+    """By examples, but none above `most`. Where too few sites make that impossible, all alike."""
+    sizes = sorted(filter(None, examples.values()), reverse=True)
+    capped, rest, cap = 0, sum(sizes), max(most or 1.0, 1 / len(sizes))
+    for size in sizes[:-1]:
+        if (1 - capped * cap) * size / rest <= cap:
+            break
+        capped, rest = capped + 1, rest - size
+    return {key: min(cap, (1 - capped * cap) * size / rest) for key, size in examples.items()}
+
+
+def find_unmoved(
+    packing: Packing, start: Path, mean: Iterable[Bytes]
+) -> Iterator[tuple[Span, Bytes, list[slice]]]:
+    """Each block, its piece of the mean, and its bytes in tensors that are wholly as at `start`.
+
+    A block waits while its last tensor may yet differ in a later one.
+    """
+    edges, moved = [*packing.offsets, packing.size], set()
+    waiting: deque[tuple[Span, Bytes | None, dict[int, slice]]] = deque()
+    for span, piece in zip(packing.blocks, mean, strict=True):
+        before, after = span.read(start), bytes(piece)
+        parts = {
+            index: slice(max(0, edges[index] - span.start), edges[index + 1] - span.start)
+            for index in range(bisect_right(edges, span.start) - 1, bisect_left(edges, span.stop))
+        }
+        moved |= {index for index, part in parts.items() if before[part] != after[part]}
+        waiting.append((span, None if before == after else piece, parts))  # so memory is bounded
+        while waiting and ((last := max(waiting[0][2])) in moved or edges[last + 1] <= span.stop):
+            ready, kept, parts = waiting.popleft()
+            unmoved = [part for index, part in parts.items() if index not in moved]
+            yield ready, kept or ready.read(start), unmoved
+
+
+def restore(piece: Bytes, mean: Bytes, unmoved: list[slice]) -> Bytes:
+    """`piece`, with the mean's bytes in those places."""
+    if piece is mean or not unmoved:
+        return piece
+    restored = bytearray(piece)
+    for part in unmoved:
+        restored[part] = mean[part]
+    return memoryview(restored)

@@ -1,0 +1,1 @@
+"""Tasks, batches and weights: the only torch in `common`."""

@@ -1,0 +1,1 @@
+"""Turns a round's spooled updates into the next global."""

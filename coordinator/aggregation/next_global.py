@@ -1,0 +1,153 @@
+"""Makes the next global from a round's aggregate: the algorithm's step, then compression."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from fedstride.common.algorithm import Algorithm, Block, GlobalRound
+from fedstride.common.errors import FedstrideError, users_code
+from fedstride.common.job.schema import Job
+from fedstride.common.storage.blobs import Blob, Bytes, Draft
+from fedstride.common.tensors.compression import Codec
+from fedstride.common.tensors.deltas import find_unmoved, restore
+from fedstride.common.tensors.dtypes import Array, is_floating, narrow, widen
+from fedstride.common.tensors.packing import Packing, Span
+from fedstride.common.training.loading import imported_algorithm
+from fedstride.coordinator.aggregation.aggregators import Aggregate
+from fedstride.coordinator.aggregation.mean import narrow_beside_infinities
+from fedstride.coordinator.run.actions import Diverged, NextGlobal
+from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, RunState, Step
+from fedstride.coordinator.run.store import RunStore
+
+# Round t weighs about t ** AVERAGE_POWER, so the average spans a run's last part at any length.
+AVERAGE_POWER = 6
+
+
+class GlobalUpdater:
+    def __init__(self, job: Job, store: RunStore, state: RunState, packing: Packing) -> None:
+        self._store, self._state, self._packing = store, state, packing
+        self._new_algorithm = users_code()(imported_algorithm(job.algorithm))
+        self._codec = Codec.named(job.transport.compression, packing)
+        algorithm, chosen = self._new_algorithm(), job.algorithm.average
+        self.anchored = algorithm.anchored
+        self._averages = algorithm.averages if chosen is None else chosen
+
+    def follow(self, aggregate: Aggregate) -> NextGlobal:
+        store, head, carried = self._store, self._state.model.head, self._state.algorithm
+        closing, mean, updates = aggregate
+        algorithm = self._new_algorithm()
+        algorithm.numbers = dict(carried.numbers)
+        with ExitStack() as stack:
+            kept = {name: stack.enter_context(store.drafting()) for name in algorithm.keeps}
+            earlier = {
+                name: stack.enter_context(store.path(blob).open("rb"))
+                for name, blob in carried.kept.items()
+            }
+            step = _AlgorithmStep(algorithm, closing, store.path(head.blob), updates, earlier, kept)
+            is_apart = self._averages or algorithm.looks_ahead
+            served = stack.enter_context(store.drafting()) if is_apart else None
+
+            def pieces() -> Iterator[Bytes]:
+                if not (served or step.combines):
+                    yield from mean
+                    return
+                for span, piece, still in find_unmoved(self._packing, store.path(head.blob), mean):
+                    following = restore(step.take(span, piece), piece, still)
+                    if served:
+                        model = piece if algorithm.looks_ahead else following
+                        served.add(
+                            restore(self._average(span, model, closing.number), piece, still)
+                        )
+                    yield following
+
+            blob, difference, residual = self._save(pieces())
+        with users_code():
+            algorithm.conclude(closing)
+        return NextGlobal(
+            Checkpoint(round=closing.number, blob=blob, served=served.blob if served else None),
+            difference,
+            residual,
+            AlgorithmState(
+                kept={name: draft.blob for name, draft in kept.items()}, numbers=algorithm.numbers
+            ),
+        )
+
+    @np.errstate(all="ignore")
+    def _average(self, span: Span, latest: Bytes, number: int) -> Bytes:
+        if not (self._averages and is_floating(span.dtype) and number > 1):
+            return latest
+        earlier, values = self._store.path(self._state.model.head.model), widen(latest, span.dtype)
+        lag = (number - 1) / (number + AVERAGE_POWER)
+        average = values - lag * np.nan_to_num(values - span.values(earlier), posinf=0, neginf=0)
+        return narrow_beside_infinities(average, span, earlier)
+
+    def _save(self, pieces: Iterable[Bytes]) -> tuple[Blob, Step | None, Blob | None]:
+        """Under compression, the next global is as near as one difference gets."""
+        store, base = self._store, self._state.model.head.blob
+        if not self._codec:
+            return store.put(pieces), None, None
+        residual = self._state.model.residual
+        owed = store.path(residual) if residual else None
+        difference, residual = self._codec.encode(store.path(base), pieces, owed, store.put)
+        step = Step(base=base, difference=store.put(difference), bits=self._codec.bits)
+        blob = store.put(self._codec.apply(store.path(base), store.path(step.difference)))
+        return blob, step, residual
+
+
+class _AlgorithmStep:
+    """Shows the algorithm each trainable block in turn, and streams its state to and from disk."""
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        closing: GlobalRound,
+        start: Path,
+        updates: Sequence[Path] | None,
+        earlier: Mapping[str, BinaryIO],
+        kept: dict[str, Draft],
+    ) -> None:
+        self._algorithm, self._closing, self._start = algorithm, closing, start
+        self._updates, self._earlier, self._kept = updates, earlier, kept
+        self.combines = type(algorithm).combine is not Algorithm.combine
+
+    @np.errstate(all="ignore")
+    def take(self, span: Span, piece: Bytes) -> Bytes:
+        if span.role != "trainable" or not self.combines:
+            return piece
+        start, mean = span.values(self._start), widen(piece, span.dtype)
+        finite = np.isfinite(start)  # the mean holds no infinity that the global does not
+
+        def tame(values: Array) -> Array:
+            return values if finite.all() else np.where(finite, values, 0)
+
+        state = {name: self._state(name, start) for name in self._kept}
+        block = Block(
+            self._closing, tame(start), tame(mean), partial(self._each, span, tame), state
+        )
+        with users_code():
+            following = np.asarray(self._algorithm.combine(block), start.dtype).reshape(start.shape)
+        for name, draft in self._kept.items():
+            draft.add(np.ascontiguousarray(block.kept[name], start.dtype).view(np.uint8).data)
+        if not np.isfinite(widen(narrow(following.copy(), span.dtype), span.dtype)).all():
+            raise Diverged("the algorithm's next global is not finite")
+        # What did not move keeps its bits, since -0.0 + 0 is 0.0.
+        following = np.where(finite, np.where(following == start, start, following), mean)
+        return narrow_beside_infinities(following, span, self._start)
+
+    def _state(self, name: str, like: Array) -> Array:
+        state = np.zeros_like(like)
+        if name in self._earlier:
+            state[:] = np.frombuffer(self._earlier[name].read(like.nbytes), like.dtype)
+        return state
+
+    def _each(self, span: Span, tame: Callable[[Array], Array]) -> Iterator[Array]:
+        if self._updates is None:
+            raise FedstrideError(
+                f"{type(self._algorithm).__name__} reads single updates, which this job's privacy "
+                "or robust aggregation rules out."
+            )
+        return (tame(span.values(path)) for path in self._updates)

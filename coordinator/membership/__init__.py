@@ -1,0 +1,1 @@
+"""The authority, the sites and their invitations, which outlast a run."""

@@ -1,0 +1,1 @@
+"""Who is asked for what, and which answers count. No I/O."""

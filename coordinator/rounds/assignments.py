@@ -1,0 +1,86 @@
+"""What a run asks of each seated worker. No I/O."""
+
+from fedstride.common import limits
+from fedstride.common.job.schema import Job
+from fedstride.common.job.wire import to_table
+from fedstride.common.storage.blobs import CHUNK, Blob
+from fedstride.common.tensors.manifest import Manifest
+from fedstride.coordinator.rounds.round import Round
+from fedstride.coordinator.run.scores import HOLDOUT_LOSS
+from fedstride.coordinator.run.state import RunState
+from fedstride.proto import federation_pb2 as pb
+
+
+class Assignments:
+    def __init__(
+        self, job: Job, state: RunState, manifest: Manifest, update_size: int, *, has_tests: bool
+    ) -> None:
+        self._job, self._state, self.manifest = job, state, manifest
+        self.update_size = update_size
+        self.sites_evaluate = has_tests and not job.privacy.is_differential
+        self._run_info = pb.RunInfo(
+            run=state.run,
+            recipe=to_table(job.recipe()),
+            manifest=manifest.to_proto(),
+            frozen=state.model.frozen.to_proto(),
+            lease_seconds=job.workers.lease,
+            rounds=job.rounds,
+        )
+        self._recipe_digest = Blob.of([self._run_info.recipe.SerializeToString()]).digest
+
+    @property
+    def sites_probe(self) -> bool:
+        """Whether sites may have to judge a model by their training data."""
+        has_holdout = HOLDOUT_LOSS in self._state.metrics.reported
+        return not (has_holdout or self._job.privacy.is_differential)
+
+    def run_info(self, name: str, index: int) -> pb.RunInfo:
+        count = max(self._job.workers.count, index + 1)
+        run_info = pb.RunInfo(site=pb.Site(name=name, index=index, count=count))
+        run_info.MergeFrom(self._run_info)
+        return run_info
+
+    def round_id(self, round_: Round, name: str) -> pb.RoundId:
+        return pb.RoundId(
+            run=self._state.run,
+            lineage=self._state.lineage,
+            round=round_.number,
+            attempt=round_.seats[name].attempt,
+            recipe=self._recipe_digest,
+            scored=round_.scored.digest if round_.scored else "",
+        )
+
+    def of(self, round_: Round, name: str) -> pb.Assignment:
+        state, member = self._state, self._state.members.sites.get(name)
+        assignment = self.delivering(round_.scored or state.model.head.blob)
+        assignment.MergeFrom(
+            pb.Assignment(
+                round_id=self.round_id(round_, name),
+                train=round_.trains,
+                evaluate=self.sites_evaluate,
+                probe=self.sites_probe and not round_.trains,
+                anchor=member.anchor.to_proto() if member and member.anchor else None,
+                granted=self.is_small(self.update_size),
+                numbers=state.algorithm.numbers,
+            )
+        )
+        if round_.trains and (shared := state.algorithm.kept.get("shared")):
+            assignment.shared.CopyFrom(shared.to_proto())
+        return assignment
+
+    def delivering(self, model: Blob) -> pb.Assignment:
+        """An assignment that only brings a worker this model."""
+        steps = self._state.model.steps if model == self._state.model.head.blob else []
+        return pb.Assignment(start=model.to_proto(), steps=[step.to_proto() for step in steps])
+
+    def named(self, directive: pb.Directive, digest: str) -> Blob | None:
+        """The blob of this digest, if the directive lets its worker download it."""
+        given = directive.end.result if directive.HasField("end") else directive.assignment
+        blobs = [self._run_info.frozen, given.start, given.shared]
+        blobs += [step.difference for step in given.steps]
+        found = (Blob.if_named(blob) for blob in blobs if blob.digest == digest)
+        return next(found, None) if given.HasField("start") else None
+
+    def is_small(self, size: int) -> bool:
+        """So small that a whole round's worth fits the memory set aside for transfers."""
+        return size <= CHUNK and self._job.workers.chosen * size <= limits.TRANSFERS * CHUNK

@@ -1,0 +1,205 @@
+"""The life of one round. No I/O: events and the time go in, a decision and its reason come out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from fedstride.common.job.schema import Workers
+from fedstride.common.logs import listing, log
+from fedstride.common.privacy.masks import Mask
+from fedstride.common.storage.blobs import Blob
+from fedstride.common.tensors.deltas import Lengths
+from fedstride.coordinator.rounds.roster import Roster
+from fedstride.proto import federation_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Wait:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Close:
+    pass
+
+
+@dataclass(frozen=True)
+class Halt:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Retry:
+    reason: str
+
+
+Decision: TypeAlias = Wait | Close | Halt
+
+
+class Seat(NamedTuple):
+    attempt: int
+    since: float
+
+
+class Draw(NamedTuple):
+    """Seats that are settled outside the round, and that nobody else may take."""
+
+    names: Sequence[str]
+    quorum: int
+
+
+class Round:
+    """Given a model to be `scored`, it trains nothing, and asks every member."""
+
+    def __init__(
+        self,
+        number: int,
+        rules: Workers,
+        seed: int,
+        roster: Roster,
+        *,
+        scored: Blob | None = None,
+        needs_quorum: bool = True,
+        draw: Draw | None = None,
+        find_outliers: Callable[["Round"], dict[str, str]] | None = None,
+        attempt: int = 0,
+    ) -> None:
+        self.number, self.scored, self.trains = number, scored, scored is None
+        self._needs_quorum, self._find_outliers = needs_quorum, find_outliers
+        self.seats: dict[str, Seat] = {}
+        self.accepted: dict[str, pb.Update] = {}
+        self.rejected: dict[str, str] = {}
+        self.reports: dict[str, pb.Update] = {}
+        """The accepted updates, and those rejected for their tensors alone."""
+        self.seconds: dict[str, float] = {}
+        """How long each accepted update took to come."""
+        self.moves: dict[str, Lengths] = {}
+        """How far each accepted update moved, unless masks hide that."""
+        self.closed = False
+        self.bytes_up = self.bytes_down = 0
+        self._rules, self._seed, self._roster = rules, seed, roster
+        self.attempt, self._draw = attempt, draw
+        self.residue: Sequence[Mask] = ()
+        """Under secure aggregation, the masks that cancel those left in the sum."""
+        everyone = max(len(roster.members), rules.quorum or 1)
+        self._size = rules.per_round if self.trains and rules.per_round else everyone
+
+    def __str__(self) -> str:
+        return (
+            f"round {self.number}" if self.trains else f"the scoring after round {self.number - 1}"
+        )
+
+    @property
+    def quorum(self) -> int:
+        if self._draw:
+            return self._draw.quorum
+        quorum = self._rules.quorum or (self._rules.per_round or len(self.seats)) // 2 + 1
+        return quorum if self.trains else min(quorum, len(self.seats)) * self._needs_quorum
+
+    @property
+    def unanswered(self) -> list[str]:
+        return [name for name in self.seats if self._is_open(name)]
+
+    def wants(self, name: str) -> bool:
+        return not self.closed and name in self.seats and self._is_open(name)
+
+    def accept(self, name: str, update: pb.Update, move: Lengths | None = None) -> None:
+        assert self.wants(name)
+        self.accepted[name] = self.reports[name] = update
+        if move:
+            self.moves[name] = move
+
+    def reject(self, name: str, reason: str, report: pb.Update | None = None) -> None:
+        assert self.wants(name)
+        self.rejected[name] = reason
+        log.warning("%s rejected the update of %s: %s", self, name, reason)
+        if report is not None:
+            self.reports[name] = report
+
+    def advance(self, now: float) -> Decision:
+        """Seat whoever is needed, then decide."""
+        self._unseat_revoked()
+        if self._draw:
+            self._seat(
+                [
+                    each
+                    for each in self._draw.names
+                    if each in self._roster.members and each not in self.seats
+                ],
+                now,
+            )
+        elif (vacant := self._size - len(self.seats)) > 0:
+            self._seat(self._reserves()[:vacant], now)
+        short = self.quorum - len(self.accepted) - len(self._expected(now))
+        if short > 0 and self._may_replace():
+            alive = [name for name in self._reserves() if not self._roster.absence(name, now)]
+            self._seat(alive[:short], now)
+
+        if expected := self._expected(now):
+            work = "updates" if self.trains else "scores"
+            return Wait(f"{self} is waiting for {work} from {listing(expected)}")
+        if outliers := self._find_outliers(self) if self._find_outliers else {}:
+            for name, reason in sorted(outliers.items()):
+                self.reject(name, reason, self.accepted.pop(name))
+            return self.advance(now)
+        decision = (
+            self._close(now) if len(self.accepted) >= self.quorum else self._without_quorum(now)
+        )
+        self.closed = not isinstance(decision, Wait)
+        return decision
+
+    def excuse(self, name: str, now: float) -> str | None:
+        """Why the round would close without this seated worker."""
+        # Scores that stand beside the result are worth a longer wait than a round's update.
+        deadline, grace = self._rules.deadline, 0 if self.trains else self._rules.lease
+        is_late = deadline is not None and now - self.seats[name].since > deadline + grace
+        return self._roster.absence(name, now) or ("past the deadline" if is_late else None)
+
+    def _is_open(self, name: str) -> bool:
+        return name not in self.accepted and name not in self.rejected
+
+    def _expected(self, now: float) -> list[str]:
+        return [name for name in self.unanswered if not self.excuse(name, now)]
+
+    def _may_replace(self) -> bool:
+        # When every chosen update is needed, the result must not depend on who was up.
+        is_open_to_all = self._rules.quorum is None and self._rules.per_round is None
+        return not self._draw and (is_open_to_all or self.quorum < self._size)
+
+    def _reserves(self) -> list[str]:
+        others = (name for name in self._roster.members if name not in self.seats)
+        return self._roster.ranked(others, self._seed, self.number)
+
+    def _seat(self, names: list[str], now: float) -> None:
+        if names:
+            self.attempt += 1
+            self.seats.update(dict.fromkeys(names, Seat(self.attempt, now)))
+
+    def _unseat_revoked(self) -> None:
+        for name in self.seats.keys() - self._roster.members.keys():
+            del self.seats[name]
+            for answers in (self.accepted, self.rejected, self.reports):
+                answers.pop(name, None)
+
+    def _close(self, now: float) -> Wait | Close:
+        if self._draw and not self._draw.quorum:  # or an outage would spend the budget on noise
+            absent = [name for name in self._roster.members if self._roster.absence(name, now)]
+            if 2 * len(absent) >= len(self._roster.members):
+                needs = f"round {self.number} needs over half of the workers up"
+                return Wait(f"{needs}, and is waiting for {listing(absent)}")
+        return Close()
+
+    def _without_quorum(self, now: float) -> Wait | Halt:
+        hopes = [f"{name} ({self.excuse(name, now)})" for name in self.unanswered]
+        if self._may_replace():
+            hopes += [f"{name} ({self._roster.absence(name, now)})" for name in self._reserves()]
+        work = "updates" if self.trains else "scores"
+        has = f"{self} has {len(self.accepted)} of the {self.quorum} {work} it needs"
+        if len(self.accepted) + len(hopes) >= self.quorum:
+            return Wait(f"{has}, and is waiting for {listing(hopes)}")
+        if self._draw and not self.rejected:
+            return Halt(f"{has}: a worker in its secure sum was revoked, so roll it back")
+        if not self.rejected:
+            return Wait(f"{has}, and is waiting for more workers to be invited and join")
+        refusals = [f"{name} ({reason})" for name, reason in sorted(self.rejected.items())]
+        return Halt(f"{has} and can never get the rest. Rejected: {listing(refusals, most=3)}")

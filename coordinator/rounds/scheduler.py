@@ -1,0 +1,196 @@
+"""A run's dealings with its workers: who is asked for what, and which answers count. No I/O.
+
+Events come in through its methods. Its generators each hold one exchange, and yield what the
+driver must do meanwhile.
+"""
+
+import math
+from collections.abc import Generator
+from typing import Any, TypeAlias, TypeVar
+
+from fedstride.common import limits
+from fedstride.common.job.schema import Job
+from fedstride.common.logs import listing, log
+from fedstride.common.tensors.deltas import Lengths
+from fedstride.coordinator.rounds.admission import screen
+from fedstride.coordinator.rounds.assignments import Assignments
+from fedstride.coordinator.rounds.roster import Roster
+from fedstride.coordinator.rounds.round import Close, Halt, Retry, Round, Wait
+from fedstride.coordinator.rounds.secure_sum import SecureSum
+from fedstride.coordinator.run.actions import Action, Commit, Notify, Unmask, Withdraw
+from fedstride.coordinator.run.state import RunState
+from fedstride.proto import federation_pb2 as pb
+
+Result = TypeVar("Result")
+Steps: TypeAlias = Generator[Action, Any, Result]
+
+TICK = 0.25
+"""Seconds. A driver hands in the time this often, so a lease or deadline is late by no more."""
+_RECONNECTING = 2.0  # seconds: the longest that a worker waits between tries
+UNWANTED = pb.Verdict(outcome=pb.Verdict.UNWANTED)
+
+
+class Scheduler:
+    def __init__(
+        self, job: Job, state: RunState, assignments: Assignments, *, is_simulated: bool
+    ) -> None:
+        """Simulated sites are always up, and need no masks, since those cancel exactly."""
+        self._job, self._state, self.assignments = job, state, assignments
+        self.roster = Roster(math.inf if is_simulated else job.workers.lease)
+        self.exchanges_keys = job.privacy.secure_aggregation and not is_simulated
+        self.roster.dismissed.update(state.members.dismissed)
+        for name, member in state.members.sites.items():
+            self.roster.join(name, member.index, now=0)
+        self.now = 0.0
+        """Seconds for which the coordinator has been running, its own pauses left out."""
+        self.round: Round | None = None
+        self.sum: SecureSum | None = None
+        self.end: pb.End | None = None
+        self._last_tick: float | None = None
+        self._ending_since = 0.0
+
+    # Events
+
+    def tick(self, time: float) -> None:
+        """Take in a monotonic time. A long gap was the coordinator's pause, and not a worker's."""
+        gap, self._last_tick = 0 if self._last_tick is None else time - self._last_tick, time
+        if gap > max(3 * TICK, self.roster.lease / 3):
+            self.roster.renew_leases(self.now, _RECONNECTING)
+        else:
+            self.now += gap
+
+    def hear(self, name: str, index: int, heartbeat: pb.Heartbeat) -> bool:
+        """Says whether the heartbeat may change a decision."""
+        self.roster.hear(name, self.now)
+        if heartbeat.dismissed and self.end is not None:
+            self.roster.dismissed.add(name)
+        elif reason := heartbeat.leaving[: limits.REASON_LENGTH]:
+            self.roster.leave(name, reason)
+            log.warning("%s left: %s", name, reason)
+        elif heartbeat.ready and name not in self.roster.members:
+            self.roster.join(name, index, self.now)
+            log.info("%s joined", name)
+        else:
+            return False
+        return True
+
+    def revoke(self, name: str) -> None:
+        if name in self.roster.members:
+            self.roster.remove(name)
+            log.warning("%s was revoked", name)
+
+    def note_download(self, size: int) -> None:
+        self._ending_since = self.now  # the end waits for a script that is fetching the result
+        if self.round and self.end is None:
+            self.round.bytes_down += size
+
+    def offer(self, name: str, update: pb.Update) -> pb.Verdict | None:
+        """An update's report. With no verdict yet, `accept` or `reject` it after its tensors."""
+        round_, privacy = self.round, self._state.privacy
+        if not (round_ and round_.wants(name)):
+            return UNWANTED
+        if update.round_id != self.assignments.round_id(round_, name):
+            return UNWANTED
+        if malformed := screen(
+            update,
+            self._job,
+            self.assignments,
+            trains=round_.trains,
+            needs_keys=self.exchanges_keys,
+        ):
+            return self.reject(name, malformed)
+        if self._job.privacy.per_example and update.epsilon > 0:
+            privacy.example_epsilon = max(update.epsilon, privacy.example_epsilon or 0)
+        if update.defect:
+            return self.reject(name, update.defect[: limits.REASON_LENGTH], update)
+        return None
+
+    def accept(self, name: str, update: pb.Update, move: Lengths | None = None) -> pb.Verdict:
+        if not (self.round and self.round.wants(name)):
+            return UNWANTED
+        self.round.accept(name, update, move)
+        self.round.seconds[name] = self.now - self.round.seats[name].since
+        return pb.Verdict(outcome=pb.Verdict.ACCEPTED)
+
+    def reject(self, name: str, reason: str, report: pb.Update | None = None) -> pb.Verdict:
+        if not (self.round and self.round.wants(name)):
+            return UNWANTED
+        self.round.reject(name, reason, report)
+        return pb.Verdict(outcome=pb.Verdict.REJECTED, reason=reason)
+
+    # What workers are told
+
+    def directive(self, name: str) -> pb.Directive:
+        if self.end is not None:
+            return pb.Directive(end=self.end)
+        if self.round and self.round.wants(name):
+            return pb.Directive(assignment=self.assignments.of(self.round, name))
+        if self.sum and self.sum.wants(name):
+            round_id = self.assignments.round_id(self.sum.round, name)
+            return pb.Directive(secure_sum_request=self.sum.question(name, round_id))
+        return pb.Directive(idle=pb.Idle())
+
+    def lapsed(self) -> list[str]:
+        """Those whose answers are awaited, but whose leases have run out."""
+        awaited = asking.unanswered if (asking := self.sum or self.round) else []
+        return [name for name in awaited if self.roster.absence(name, self.now)]
+
+    # Exchanges
+
+    def assemble(self, count: int) -> Steps[None]:
+        roster = self.roster
+        while len(roster.members) < count:
+            missing = [
+                f"{name} ({roster.absence(name, self.now) or 'loading its task'})"
+                for name in roster.invited
+                if name not in roster.members
+            ]
+            if (uninvited := count - len(roster.members) - len(missing)) > 0:
+                missing.append(f"{uninvited} not yet invited")
+            joined = f"{len(roster.members)} of {count} workers have joined"
+            yield Wait(f"{joined}; waiting for {listing(missing)}")
+
+    def gather(self, **rules: Any) -> Steps[tuple[Round, Close | Halt]]:
+        """Ask the workers for one Round, which is built with these keyword arguments."""
+        number, last, job = self._state.round + 1, self.round, self._job
+        attempt = last.attempt if last and last.number == number else 0
+        round_ = Round(number, job.workers, job.seed, self.roster, attempt=attempt, **rules)
+        self.round, self.roster.dismissed, self._state.members.dismissed = round_, set(), []
+        told: set[str] = set()
+        while isinstance(decision := round_.advance(self.now), Wait):
+            seated = [name for name in round_.seats if name not in told]
+            told.update(seated)
+            yield Notify(seated) if seated else decision
+        for name in round_.unanswered:
+            log.warning("%s went on without %s (%s)", round_, name, round_.excuse(name, self.now))
+        yield Withdraw([*told - round_.accepted.keys() - round_.rejected.keys()])
+        return round_, decision
+
+    def sum_securely(self, round_: Round) -> Steps[Close | Halt | Retry]:
+        secure = self.sum = SecureSum(round_, self.roster, self._job.workers.deadline)
+        for phase in (pb.SHARE, pb.MASK, pb.REVEAL):
+            if phase == pb.REVEAL:  # from here on, the round may only ever open over these
+                self._state.privacy.survivors = secure.survivors
+                yield Commit(is_between_rounds=False)
+            yield Notify(secure.begin(phase, self.now))
+            while isinstance(decision := secure.advance(self.now), Wait):
+                yield decision
+            yield Withdraw(secure.unanswered)
+            if not isinstance(decision, Close):
+                break
+        else:
+            decision = yield Unmask(secure)
+        self.sum = None
+        return decision
+
+    def dismiss(self, end: pb.End) -> Steps[None]:
+        """Tell the workers, and wait up to a lease for them: one may be stuck in its task."""
+        self.end, self._ending_since, roster = end, self.now, self.roster
+        yield Notify([*roster.connected])
+        while self.now - self._ending_since <= roster.lease and (unaware := self._unaware()):
+            yield Wait(f"the run has ended; waiting to tell {listing(unaware)}")
+
+    def _unaware(self) -> list[str]:
+        roster = self.roster
+        names = sorted({*roster.members, *roster.connected} - roster.dismissed)
+        return [name for name in names if not roster.absence(name, self.now)]

@@ -1,0 +1,89 @@
+"""The coordinator's ports: one for workers, and optionally one for health checks."""
+
+import errno
+import resource
+import socket
+from contextlib import suppress
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+
+from fedstride.common import limits
+from fedstride.common.errors import FedstrideError
+from fedstride.common.transport.address import Address
+from fedstride.common.transport.grpc_io import keepalive_options
+from fedstride.coordinator.membership.authority import Authority
+
+
+def listen_for_workers(
+    address: Address, authority: Authority, lease: float, earlier_port: int | None
+) -> tuple[grpc.aio.Server, Address]:
+    """With port 0, `earlier_port` is tried first, since workers will look there."""
+    descriptors = _raise_descriptor_limit()
+    server = grpc.aio.server(
+        options=[
+            # Patient, since a ping may wait behind chunks. Leases are what find dead workers.
+            *keepalive_options(lease, least_timeout=limits.CHUNK_SECONDS),
+            ("grpc.http2.min_ping_interval_without_data_ms", 500),
+            # Left to probe, gRPC would let each upload run tens of megabytes ahead of the spool.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", limits.UPLOAD_WINDOW),
+            ("grpc.so_reuseport", 0),  # or two coordinators would share a port silently
+            ("grpc.max_concurrent_streams", limits.STREAMS_PER_CONNECTION),
+            (
+                "grpc.max_allowed_incoming_connections",
+                min(limits.CONNECTIONS, descriptors * 2 // 3),
+            ),
+            ("grpc.max_connection_idle_ms", 3_600_000),  # with no call, so never a worker's stream
+            ("grpc.server_handshake_timeout_ms", 20_000),
+        ]
+    )
+    key, chain = authority.server_identity()
+    credentials = grpc.ssl_server_credentials(
+        [(key.encode(), chain.encode())], authority.root.encode(), require_client_auth=True
+    )
+    if address.port == 0 and earlier_port and not _obstacle(address._replace(port=earlier_port)):
+        address = address._replace(port=earlier_port)
+    return server, _bind(server, address, credentials)
+
+
+def listen_for_health_checks(address: Address) -> grpc.aio.Server:
+    """In plain text, as Kubernetes needs. It says that the coordinator is up, and no more."""
+    server = grpc.aio.server(
+        options=[("grpc.so_reuseport", 0), ("grpc.max_allowed_incoming_connections", 64)]
+    )
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    _bind(server, address, grpc.insecure_server_credentials())
+    return server
+
+
+def _bind(
+    server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials
+) -> Address:
+    # Asked first, since gRPC gives no cause, and is content with one of a name's addresses.
+    if not (obstacle := _obstacle(address)):
+        with suppress(RuntimeError):
+            return address._replace(port=server.add_secure_port(str(address), credentials))
+    raise FedstrideError(f"Cannot listen on {address}: {obstacle or 'gRPC could not bind it'}.")
+
+
+def _obstacle(address: Address) -> str | None:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            return "the port is already in use. Stop what holds it, or choose another"
+        return str(error.strerror)
+    return None
+
+
+def _raise_descriptor_limit() -> int:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    wanted = 2 * limits.CONNECTIONS
+    with suppress(ValueError):  # macOS has a ceiling below its hard limit
+        soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

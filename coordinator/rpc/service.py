@@ -1,0 +1,126 @@
+"""The gRPC methods, and the two of them that carry no tensors."""
+
+import asyncio
+from contextlib import suppress
+from datetime import datetime, timezone
+from functools import partial
+from typing import Any
+
+import grpc
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+
+from fedstride.common.storage.blobs import Blob
+from fedstride.common.transport.credentials import fingerprint
+from fedstride.common.transport.grpc_io import SERVICE, reader
+from fedstride.coordinator.loop import Loop
+from fedstride.coordinator.membership.authority import Authority
+from fedstride.coordinator.rpc.auth import Abort, Caller, Context
+from fedstride.coordinator.rpc.transfers import Transfers
+from fedstride.coordinator.threads import in_thread
+from fedstride.proto import federation_pb2 as pb
+
+
+class Service:
+    def __init__(self, loop: Loop, authority: Authority) -> None:
+        self._loop, self._authority = loop, authority
+        self._serve = loop.auth.serve
+        self._transfers = Transfers(loop)
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """In place of the generated one, since transfers frame their own chunks."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Enrol": grpc.unary_unary_rpc_method_handler(
+                partial(self._serve, "Enrol", self._enrol),
+                pb.EnrolRequest.FromString,
+                pb.Certificate.SerializeToString,
+            ),
+            "Attend": grpc.stream_stream_rpc_method_handler(
+                partial(self._serve, "Attend", self._attend),
+                pb.Heartbeat.FromString,
+                pb.Directive.SerializeToString,
+            ),
+            "Download": grpc.unary_stream_rpc_method_handler(
+                partial(self._serve, "Download", self._transfers.download),
+                pb.DownloadRequest.FromString,
+            ),
+            "Upload": grpc.stream_stream_rpc_method_handler(
+                partial(self._serve, "Upload", self._transfers.upload),
+                reader(pb.UploadPart),
+                pb.UploadReply.SerializeToString,
+            ),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    async def _enrol(self, request: pb.EnrolRequest, _: Context, caller: Caller) -> pb.Certificate:
+        key, sites = _requested_key(request.signing_request), self._loop.sites
+        await in_thread(sites.enrol, caller.index, caller.key, fingerprint(key))
+        return self._certify(caller, key)
+
+    async def _attend(self, _: object, context: Context, caller: Caller) -> None:
+        loop, name = self._loop, caller.name
+        changed = loop.streams[name] = asyncio.Event()
+        loop.scheduler.roster.connected.add(name)
+        loop.scheduler.hear(name, caller.index, pb.Heartbeat())
+        speaking = asyncio.create_task(self._speak(context, caller, changed))
+        speaking.add_done_callback(self._check_speaker)
+        try:
+            while isinstance(heartbeat := await context.read(), pb.Heartbeat):
+                loop.auth.charge(caller.key)
+                if loop.scheduler.hear(name, caller.index, heartbeat):
+                    loop.wake()
+                changed.set()  # the moment to look at its certificate's age
+        finally:
+            speaking.cancel()
+            del loop.streams[name]
+            loop.scheduler.roster.connected.discard(name)
+
+    async def _speak(self, context: Context, caller: Caller, changed: asyncio.Event) -> None:
+        renewal_due = self._authority.renewal_due(caller.certificate)
+        told = None
+        with suppress(grpc.aio.BaseError):  # a broken stream ends the reading too
+            run_info = self._loop.scheduler.assignments.run_info
+            await context.write(pb.Directive(run_info=run_info(caller.name, caller.index)))
+            while True:
+                changed.clear()
+                if datetime.now(timezone.utc) >= renewal_due:
+                    renewal = self._certify(caller, caller.certificate.public_key())
+                    renewed = x509.load_pem_x509_certificate(renewal.chain)
+                    renewal_due = self._authority.renewal_due(renewed)
+                    await context.write(pb.Directive(renewal=renewal))
+                if (directive := self._loop.scheduler.directive(caller.name)) != told:
+                    # Never on a new stream, in case an enclosure was too much for the last.
+                    is_new, told = told is None, directive
+                    await context.write(directive if is_new else self._with_inline_blob(directive))
+                await changed.wait()
+
+    def _with_inline_blob(self, directive: pb.Directive) -> pb.Directive:
+        """Add the one blob that an assignment's worker needs, if that is known and small."""
+        assignment, scheduler = directive.assignment, self._loop.scheduler
+        blob = assignment.steps[-1].difference if assignment.steps else assignment.start
+        is_known = not assignment.steps or assignment.anchor.round == assignment.round_id.round - 1
+        if not (blob.digest and is_known and scheduler.assignments.is_small(blob.size)):
+            return directive
+        scheduler.note_download(blob.size)
+        inline_blob = self._loop.executor.store.path(Blob.from_proto(blob)).read_bytes()
+        return pb.Directive(assignment=assignment, inline_blob=inline_blob)
+
+    def _check_speaker(self, speaking: "asyncio.Task[None]") -> None:
+        if not speaking.cancelled() and isinstance(error := speaking.exception(), Exception):
+            self._loop.fail(error)
+
+    def _certify(self, caller: Caller, key: CertificatePublicKeyTypes) -> pb.Certificate:
+        subject = self._loop.sites.entries[caller.index].worker_subject
+        return pb.Certificate(chain=self._authority.certify_worker(subject, key).encode())
+
+
+def _requested_key(signing_request: bytes) -> CertificatePublicKeyTypes:
+    with suppress(ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        request = x509.load_der_x509_csr(signing_request)
+        key = request.public_key()
+        is_p256 = isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name == "secp256r1"
+        if is_p256 and request.is_signature_valid:
+            return key
+    raise Abort(grpc.StatusCode.INVALID_ARGUMENT, "not a signing request for a P-256 key")

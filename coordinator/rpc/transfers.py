@@ -1,0 +1,130 @@
+"""Globals down and updates up, a chunk at a time, resumable from any chunk."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
+
+import grpc
+
+from fedstride.common import limits
+from fedstride.common.storage.blobs import CHUNK, shared_map
+from fedstride.common.tensors.deltas import Lengths
+from fedstride.common.transport.grpc_io import frame
+from fedstride.coordinator.aggregation.spool import Damaged, Defect
+from fedstride.coordinator.loop import Loop
+from fedstride.coordinator.rounds.round import Round
+from fedstride.coordinator.rounds.scheduler import UNWANTED
+from fedstride.coordinator.rpc.auth import Abort, Caller, Context
+from fedstride.coordinator.threads import in_thread
+from fedstride.proto import federation_pb2 as pb
+
+Result = TypeVar("Result")
+
+
+class Transfers:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._downloads = asyncio.Semaphore(limits.TRANSFERS)
+        self._uploads = asyncio.Semaphore(limits.TRANSFERS)
+
+    async def download(self, request: pb.DownloadRequest, context: Context, caller: Caller) -> None:
+        async with self._downloads:
+            scheduler = self._loop.scheduler
+            blob = scheduler.assignments.named(scheduler.directive(caller.name), request.digest)
+            if not blob:
+                raise Abort(grpc.StatusCode.FAILED_PRECONDITION, "your assignment does not name it")
+            data = shared_map(self._loop.executor.store.path(blob))
+            for offset in range(request.offset, blob.size, CHUNK):
+                chunk = data[offset : offset + CHUNK]
+                await _patiently(context.write(frame([chunk])))
+                scheduler.note_download(len(chunk))
+        closing = pb.DownloadPart(closing=blob.to_proto())
+        await _patiently(context.write(closing.SerializeToString()))
+
+    async def upload(self, _: object, context: Context, caller: Caller) -> None:
+        update = _expect("update", await _patiently(context.read())).update
+        receive = self._receive_answer if update.phase else self._receive_update
+        try:
+            verdict = await receive(update, context, caller)
+        except Damaged:
+            verdict = pb.Verdict(outcome=pb.Verdict.RESEND)
+        self._loop.wake()
+        await _patiently(context.write(pb.UploadReply(verdict=verdict)))
+
+    async def _receive_update(
+        self, update: pb.Update, context: Context, caller: Caller
+    ) -> pb.Verdict:
+        scheduler, move = self._loop.scheduler, None
+        if verdict := scheduler.offer(caller.name, update):
+            return verdict
+        assert scheduler.round
+        try:
+            if update.examples and not self._loop.run.job.privacy.secure_aggregation:
+                move = await self._spool(scheduler.round, context, caller, update.granted)
+        except Defect as error:
+            return scheduler.reject(caller.name, str(error), update)
+        return self._loop.scheduler.accept(caller.name, update, move)
+
+    async def _receive_answer(
+        self, reply: pb.Update, context: Context, caller: Caller
+    ) -> pb.Verdict:
+        """To a question of secure aggregation."""
+        scheduler, name = self._loop.scheduler, caller.name
+        if not ((secure := scheduler.sum) and secure.wants(name) and reply.phase == secure.phase):
+            return UNWANTED
+        if reply.round_id != scheduler.assignments.round_id(secure.round, name):
+            return UNWANTED
+        try:
+            if reply.phase == pb.MASK and not (reply.defect or reply.restarted):
+                await self._spool(secure.round, context, caller, is_granted=False)
+        except Defect as error:
+            reply.defect = str(error)
+        if not secure.wants(name):
+            return UNWANTED
+        secure.take(name, reply)
+        return pb.Verdict(outcome=pb.Verdict.ACCEPTED)
+
+    async def _spool(
+        self, round_: Round, context: Context, caller: Caller, is_granted: bool
+    ) -> Lengths:
+        """Returns how far the update moved."""
+        # The grant comes before any chunk: gRPC would buffer those that we were not ready for.
+        async with self._uploads:
+            spool = self._loop.executor.spool
+            writer = await in_thread(spool.writer, round_.number, caller.index, is_granted)
+            try:
+                if not is_granted:
+                    await _patiently(
+                        context.write(pb.UploadReply(grant=writer.incoming.resumed_at))
+                    )
+                while isinstance(part := await _patiently(context.read()), memoryview):
+                    await in_thread(writer.add, part)
+                    round_.bytes_up += len(part)
+                closing = _expect("closing", part).closing
+                await in_thread(writer.close, closing.size, closing.digest)
+            finally:
+                writer.incoming.settle()
+        return writer.inspection.move
+
+
+def _expect(kind: str, part: object) -> pb.UploadPart:
+    # A cut stream reads just like one that ended, so only a closing part completes an update.
+    if not isinstance(part, pb.UploadPart) or part.WhichOneof("kind") != kind:
+        raise Abort(grpc.StatusCode.INVALID_ARGUMENT, f"expected the {kind}")
+    return part
+
+
+async def _patiently(step: Awaitable[Result]) -> Result:
+    """A stalled transfer must give its place to others in the end."""
+    task = asyncio.ensure_future(step)
+    try:
+        # Not wait_for, which before Python 3.12 can swallow the cancellation of its caller.
+        await asyncio.wait([task], timeout=limits.CHUNK_SECONDS)
+        if not task.done():
+            raise Abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the transfer stalled")
+        return task.result()
+    except grpc.aio.BaseError:
+        raise Abort(grpc.StatusCode.UNAVAILABLE, "the stream broke") from None
+    finally:
+        if not (task.cancel() or task.cancelled()):
+            task.exception()  # or asyncio would log it as never retrieved

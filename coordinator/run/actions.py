@@ -1,0 +1,101 @@
+"""What a run asks of its driver. Each is done before the run is advanced again."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from fedstride.common.algorithm import GlobalRound
+from fedstride.common.privacy.masks import Mask
+from fedstride.common.storage.blobs import Blob
+from fedstride.coordinator.rounds.round import Wait
+from fedstride.coordinator.rounds.secure_sum import SecureSum
+from fedstride.coordinator.run.metrics import FinalScores
+from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, Step
+
+
+@dataclass(frozen=True)
+class Notify:
+    """The directives of these workers have changed."""
+
+    names: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Withdraw:
+    """These workers' answers are no longer wanted, so their transfers must end."""
+
+    names: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Make the state durable."""
+
+    is_between_rounds: bool = True
+    """Only then may files be removed: a round under way needs its own."""
+
+
+@dataclass(frozen=True)
+class Verify:
+    """Check a checkpoint's file, before it is sent to the sites."""
+
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
+class Unmask:
+    """Call the sum's `open`, which takes too long for an event loop, and return what it gives."""
+
+    secure_sum: SecureSum
+
+
+@dataclass(frozen=True)
+class Spooled:
+    """The updates of a round, as they lie in the spool."""
+
+    number: int
+    shares: Mapping[int, float]
+    """Each one's part of the mean, by its site's index and in that order."""
+    residue: Sequence[Mask] | None
+    """Under secure aggregation, the masks that cancel those left in the sum."""
+
+
+@dataclass(frozen=True)
+class AddNoise:
+    """Store the noised mean of the clipped moves, and return its blob."""
+
+    updates: Spooled
+    deviation: float
+    """Of the noise on their sum."""
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """Make the next global from these updates, or from a mean that is stored already.
+
+    Returns a NextGlobal, or Diverged.
+    """
+
+    updates: Spooled | Blob
+    closing: GlobalRound
+
+
+@dataclass(frozen=True)
+class Publish:
+    checkpoint: Checkpoint
+    scores: FinalScores
+
+
+class NextGlobal(NamedTuple):
+    checkpoint: Checkpoint
+    step: Step | None
+    residual: Blob | None
+    algorithm: AlgorithmState
+
+
+class Diverged(Exception):
+    """Says what blew up."""
+
+
+DiskAction: TypeAlias = Commit | Verify | Unmask | AddNoise | Aggregate | Publish
+Action: TypeAlias = Wait | Notify | Withdraw | DiskAction

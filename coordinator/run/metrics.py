@@ -1,0 +1,173 @@
+"""What is recorded of each round: its lines in metrics.jsonl and sites.jsonl."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from fedstride.common.errors import FedstrideError
+from fedstride.common.storage import files
+from fedstride.common.storage.blobs import Blob, Hasher, map_file
+
+Kind = TypeVar("Kind", bound=BaseModel)
+
+Values = dict[str, float | None]
+Key = tuple[str, str]
+"""Where a score comes from, and its name: ("test", "accuracy")."""
+
+
+class SiteLine(BaseModel):
+    """A site may have only trained in a round, or only scored the global that it produced."""
+
+    examples: int | None = None
+    seconds: float | None = None
+    """From its assignment to its answer."""
+    train_loss: float | None = None
+    test_examples: int | None = None
+    test: Values = {}
+
+
+class SiteLines(BaseModel):
+    """One line of sites.jsonl."""
+
+    round: int
+    sites: dict[str, SiteLine]
+
+
+class Line(BaseModel):
+    """One line of metrics.jsonl. A score that is not finite is written as null."""
+
+    round: int
+    seconds: float
+    workers: list[str]
+    rejected: dict[str, str]
+    missing: list[str]
+    bytes_up: int
+    bytes_down: int
+    train_loss: float | None
+    test: Values = {}
+    test_sites: list[str] = []
+    """Those that `test` covers."""
+    test_of_global: bool = False
+    """Whether `test` is of the global, where the model is an average or lies behind it."""
+    holdout: Values = {}
+    epsilon: float | None = None
+    """Spent so far: per site or, if the job has no such privacy, per example."""
+    example_epsilon: float | None = None
+    """Spent per example, in a job with both kinds."""
+
+    def summary(self) -> str:
+        shown = _shown({"train loss": self.train_loss}, self.test, self.holdout, self.epsilon)
+        return ", ".join([*shown, f"{len(self.workers)} updates", f"{self.seconds:.2f} s"])
+
+    def scores(self) -> dict[Key, float]:
+        """Those that are finite."""
+        found = {("holdout", name): value for name, value in self.holdout.items()}
+        found |= {("test", name): value for name, value in self.test.items()}
+        found |= {("train", "loss"): self.train_loss, ("privacy", "epsilon"): self.epsilon}
+        found["privacy", "example_epsilon"] = self.example_epsilon
+        return {key: x for key, x in found.items() if x is not None and math.isfinite(x)}
+
+    def outcomes(self) -> dict[str, list[str]]:
+        return {"counted": self.workers, "rejected": [*self.rejected], "missing": self.missing}
+
+    def figures(self) -> dict[str, object]:
+        """For logs, with counts in place of lists that may hold thousands of names."""
+        counts = {outcome: len(names) for outcome, names in self.outcomes().items()}
+        lists = {"workers", "test_sites", *counts}
+        return self.model_dump(exclude=lists, exclude_defaults=True) | counts
+
+
+class History(BaseModel):
+    """Each file is the bytes that its blob names and then its new lines, whatever a crash left."""
+
+    rounds: Blob = Blob.of([])
+    new_rounds: list[Line] = []
+    sites: Blob = Blob.of([])
+    new_sites: list[SiteLines] = []
+
+
+class FinalScores(BaseModel):
+    """The content of scores.json: the scores of the published model."""
+
+    round: int
+    sites: list[str]
+    """Those that `test` covers."""
+    test: Values
+    holdout: Values
+    epsilon: float | None = None
+    example_epsilon: float | None = None
+
+    def summary(self, members: int) -> str:
+        covered = [f"tested at {len(self.sites)} of {members} sites"] * bool(self.sites)
+        return ", ".join([*_shown({}, self.test, self.holdout, self.epsilon), *covered])
+
+
+def _shown(first: Values, test: Values, holdout: Values, epsilon: float | None) -> list[str]:
+    scores = first | {f"test {name}": value for name, value in test.items()}
+    scores |= {f"holdout {name}": value for name, value in holdout.items()} | {"epsilon": epsilon}
+    return [f"{name} {value:.4g}" for name, value in scores.items() if value is not None][:7]
+
+
+class HistoryFile:
+    """metrics.jsonl or sites.jsonl, whose digest run.json holds."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._hasher = path, Hasher()
+
+    def verify(self, blob: Blob) -> None:
+        """Raise unless the file begins with these bytes."""
+        self._hasher = Hasher()
+        if blob.size and self._path.exists():
+            self._hasher.add(map_file(self._path)[: blob.size])
+        if self._hasher.blob() != blob:
+            raise FedstrideError(
+                f"{self._path} is damaged or missing. Restore it from a backup, or go on without "
+                "its lines after `fedstride rollback last`."
+            )
+
+    def complete(self, blob: Blob, lines: Sequence[BaseModel]) -> Blob:
+        """Make the file these bytes and then these lines, and name what it then holds."""
+        size = self._path.stat().st_size if self._path.exists() else 0
+        if size < blob.size or self._hasher.blob() != blob:
+            self.verify(blob)
+        tail = "".join(
+            each.model_dump_json(exclude_defaults=True) + "\n" for each in lines
+        ).encode()
+        with files.open_private(self._path, "a+b") as file:
+            file.seek(blob.size)
+            if file.read(len(tail) + 1) != tail:
+                file.truncate(blob.size)
+                file.write(tail)
+                file.flush()
+            os.fsync(file.fileno())
+        self._hasher.add(tail)
+        return self._hasher.blob()
+
+    def through(self, blob: Blob, number: int) -> Blob:
+        """Name its lines up to this round's. A damaged file is set aside, and leaves none."""
+        try:
+            self.verify(blob)
+        except FedstrideError:
+            if self._path.exists():
+                self._path.replace(self._path.with_suffix(".damaged"))
+            return Blob.of([])
+        lines = bytes(map_file(self._path)[: blob.size]).splitlines(True) if blob.size else []
+        return Blob.of(line for line in lines if json.loads(line)["round"] <= number)
+
+
+def read_lines(path: Path, kind: type[Kind]) -> Iterator[Kind]:
+    """Whole lines only, since the coordinator may be writing the last."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            try:
+                if text.endswith(b"\n"):
+                    yield kind.model_validate_json(text)
+            except ValidationError:
+                raise FedstrideError(f"Line {number} of {path} is damaged.") from None

@@ -1,0 +1,81 @@
+"""What a changed job does to a run: whether it can go on, and what it says and forgets. No I/O."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from fedstride.common.job.schema import BUILT_IN, Job
+from fedstride.common.logs import log
+from fedstride.coordinator.run.state import RunState
+
+
+def obstacle(state: RunState, job: Job) -> str | None:
+    """Why the job cannot continue the run, as far as its keys tell."""
+    if job.rounds < state.round:
+        return f"rounds is {job.rounds}, but that run has finished {state.round}"
+    if job.seed != state.job["seed"]:
+        return f"seed is {job.seed} in this job, but {state.job['seed']} in that run"
+    for kind in ("per_site", "per_example"):  # a guarantee must cover every round
+        wanted, had = getattr(job.privacy, kind), state.job["privacy"].get(kind)
+        if bool(wanted) != bool(had):
+            return f"privacy.{kind} is set in only one of this job and that run"
+        if wanted and kind == "per_site":
+            spent = state.privacy.ledger.epsilon(wanted.delta)
+        elif not wanted or not (spent := state.privacy.example_epsilon or 0):
+            continue
+        elif wanted.delta < had["delta"]:
+            return f"privacy.{kind}.delta is below the {had['delta']:g} that it has been spent at"
+        if spent > wanted.epsilon and (wanted.epsilon, wanted.delta) != _guarantee(had):
+            return (
+                f"privacy.{kind}.epsilon is {wanted.epsilon:g}, but that run has spent {spent:.4g}"
+            )
+    return None
+
+
+def adopt_ending(state: RunState, job: Job) -> None:
+    """Take over the keys that matter even if no more is trained."""
+    _take(state, job, {"rounds", "stop"})
+
+
+def adopt_job(state: RunState, job: Job) -> None:
+    """Take over all keys, before a round is trained under them."""
+    if job.algorithm.name != state.job["algorithm"]["name"]:
+        state.reset_algorithm()
+    if not (state.privacy.release or job.privacy.secure_aggregation):
+        state.privacy.close_round()
+    _take(state, job, set(Job.model_fields))
+
+
+def _guarantee(table: dict[str, float]) -> tuple[float, float]:
+    return table["epsilon"], table["delta"]
+
+
+def _take(state: RunState, job: Job, keys: set[str]) -> None:
+    taken = state.job | job.model_dump(include=keys)
+    old, new = _in_effect(state.job), _in_effect(taken)
+    for key in old | new:
+        if old.get(key) != new.get(key):
+            change = f"{key} is {new.get(key)!r}, not {old.get(key)!r}"
+            log.warning("from round %d on, %s", state.round + 1, change)
+    state.job = taken
+
+
+def _in_effect(job: dict[str, Any]) -> dict[str, Any]:
+    """Each dotted key's value, with defaults filled in, so that spelling one out is no change."""
+    flat = dict(_flattened(job, Job))
+    defaults: dict[str, object] = {"local.epochs": None if flat["local.steps"] else 1}
+    if built_in := BUILT_IN.get(flat["algorithm.name"]):
+        defaults |= {f"algorithm.{key}": value for key, value in built_in.defaults.items()}
+    return flat | {key: value for key, value in defaults.items() if flat.get(key) is None}
+
+
+def _flattened(table: dict[str, Any], kind: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    fields = kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else {}
+    defaults = {name: field.default for name, field in fields.items() if not field.is_required()}
+    for key, value in (defaults | table).items():
+        if isinstance(value, (dict, BaseModel)):
+            inner = fields[key].annotation if key in fields else None
+            yield from _flattened(dict(value), inner, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,174 @@
+"""Has a run's models scored, and decides when it ends and which one it may publish. No I/O."""
+
+from collections.abc import Mapping
+from typing import NoReturn
+
+from fedstride.common.errors import Halted
+from fedstride.common.job.schema import Job
+from fedstride.common.logs import log
+from fedstride.common.privacy.accounting import SPENT
+from fedstride.coordinator.rounds.round import Halt
+from fedstride.coordinator.rounds.scheduler import Scheduler, Steps
+from fedstride.coordinator.run import recording
+from fedstride.coordinator.run.actions import Commit, Publish, Verify
+from fedstride.coordinator.run.divergence import Divergence
+from fedstride.coordinator.run.metrics import Line
+from fedstride.coordinator.run.scores import HOLDOUT_LOSS, TEST_LOSS, TRAIN_LOSS, Scores
+from fedstride.coordinator.run.state import Checkpoint, RunState, Step
+from fedstride.coordinator.run.stopping import EarlyStop, Ranking
+from fedstride.proto import federation_pb2 as pb
+
+
+class Failure(Exception):
+    """Why the run must end with its last good model."""
+
+
+class ModelSelection:
+    def __init__(self, job: Job, state: RunState, scheduler: Scheduler) -> None:
+        self._job, self._state, self._model, self._scheduler = job, state, state.model, scheduler
+        expects_tests = scheduler.assignments.sites_evaluate and bool(job.task)
+        self.ranking = Ranking(job.stop, state, expects_tests=expects_tests)
+        self._divergence = Divergence(state.metrics)
+        self.latest: Line | None = None
+        """The last line that is on the disk."""
+        self._record(state.model.head, state.model.head.scores)
+
+    # While training
+
+    def take_scores(self, reports: Mapping[str, pb.Update], *, watch: bool = True) -> None:
+        """Take in what a round's sites say of the global that they started from."""
+        head = self._model.head
+        scores = head.scores.with_reports(reports, are_of_global=head.model != head.blob)
+        scores.are_complete = (
+            not scores.are_of_global
+            and reports.keys() >= self._scheduler.roster.members.keys()
+            and not {HOLDOUT_LOSS, TEST_LOSS}.isdisjoint(scores.columns)
+        )
+        if not head.scores.are_complete:
+            self._record(head, scores)
+        if watch and (alarm := self._divergence.blow_up(scores, [TEST_LOSS])):
+            raise self.diverged(alarm)
+
+    def admit(self, checkpoint: Checkpoint, step: Step | None) -> None:
+        """Make the checkpoint the current global, unless it has blown up."""
+        if alarm := self._divergence.blow_up(checkpoint.scores, [TRAIN_LOSS, HOLDOUT_LOSS]):
+            raise self.diverged(alarm)
+        recording.close_lines(self._state)
+        first, best = self._model.checkpoints[0], self._model.best
+        is_needed = not first.round and (not best or bool(self._suspicion(best, first)))
+        self._model.add(checkpoint, step, keep_untrained=is_needed)
+        self._record(checkpoint, checkpoint.scores)
+
+    def diverged(self, alarm: str) -> Failure:
+        if self._state.privacy.release:  # it is paid for, and would only diverge again
+            self._state.privacy.close_round()
+        return Failure(f"it diverged after round {self._state.round}: {alarm}")
+
+    def commit(self, *, awaits_scores: bool = False) -> Steps[None]:
+        if not awaits_scores:
+            recording.close_lines(self._state)
+        lines = self._state.metrics.history.new_rounds
+        yield Commit()
+        for line in lines:
+            extra = {"fields": line.figures()}
+            log.info("round %d/%d: %s", line.round, self._job.rounds, line.summary(), extra=extra)
+            self.latest = line
+
+    def early_stop(self) -> Steps[EarlyStop | None]:
+        """What a sample of the sites suggests is confirmed at all of them first."""
+        while stop := self.ranking.early_stop():
+            if not (unconfirmed := [x for x in stop.rests_on if self._lacks_scores(x)]):
+                break
+            yield from self.score(unconfirmed[0])
+        return stop
+
+    def score(self, checkpoint: Checkpoint, *, needs_quorum: bool = True) -> Steps[None]:
+        """Have every site score the checkpoint's model, unless they have."""
+        if not self._lacks_scores(checkpoint):
+            return
+        yield Verify(checkpoint)
+        round_, decision = yield from self._scheduler.gather(
+            scored=checkpoint.model, needs_quorum=needs_quorum
+        )
+        if isinstance(decision, Halt):
+            raise Failure(decision.reason)
+        order = self._scheduler.roster.members
+        reports = dict(sorted(round_.accepted.items(), key=lambda item: order.get(item[0], -1)))
+        self._record(checkpoint, checkpoint.scores.with_reports(reports, are_complete=True))
+
+    # At the end
+
+    def approve(self, result: Checkpoint) -> Steps[None]:
+        """Raises Failure if the result is ruined."""
+        if self._state.metrics.unscored:
+            yield from self.score(self._model.head)
+        if flaw := (yield from self._flaw(result, needs_quorum=True)):
+            reason = f"the model of round {result.round} is ruined: {flaw}"
+            self._model.condemn(result.round, reason)
+            raise Failure(reason)
+        yield from self.commit()
+        self.ranking.require_metric(is_over=True)
+
+    def give_up(self, reason: str) -> Steps[NoReturn]:
+        """Publish the newest model that is not ruined, or else the oldest, and stop with advice."""
+        oldest, *later = self._model.sound()
+        for good in (*reversed(later), oldest):
+            if not (yield from self._flaw(good, needs_quorum=False)) or good is oldest:
+                break
+            self._model.condemn(good.round, reason)
+        if not self._model.best:
+            self._state.metrics.ranked_by = ""
+            self.ranking.see(good)
+        yield from self.commit()
+        yield from self.publish(good)
+        result = f"model.safetensors is the last good model, from round {good.round}."
+        raise Halted(reason, f"{result} {self._advice(reason, good)}")
+
+    def publish(self, checkpoint: Checkpoint) -> Steps[None]:
+        model, members = self._model, self._state.members
+        scores = recording.final_scores(self._state, checkpoint)
+        yield Publish(checkpoint, scores)
+        if model.published and model.published.round != checkpoint.round:
+            self._scheduler.roster.dismissed, members.dismissed = set(), []
+        model.published, model.published_after = scores, self._state.round
+        yield Commit()
+        if summary := scores.summary(len(members.sites)):
+            log.info("the model of round %d has %s", checkpoint.round, summary)
+
+    def _flaw(self, checkpoint: Checkpoint, *, needs_quorum: bool) -> Steps[str | None]:
+        """Why the checkpoint is ruined. An earlier one that looks far better is scored alike."""
+        yield from self.score(checkpoint, needs_quorum=needs_quorum)
+        if flaw := self._divergence.out_of_bounds(checkpoint):
+            return flaw
+        for earlier in filter(None, [self._model.best, *self._model.sound()]):
+            if earlier.round < checkpoint.round and self._suspicion(checkpoint, earlier):
+                yield from self.score(earlier, needs_quorum=needs_quorum)
+                if flaw := self._suspicion(checkpoint, earlier):
+                    return flaw
+        return None
+
+    def _suspicion(self, checkpoint: Checkpoint, earlier: Checkpoint) -> str | None:
+        regress = self._divergence.regress(checkpoint.scores, earlier, self.ranking.leading())
+        return self._divergence.out_of_bounds(checkpoint) or regress
+
+    def _lacks_scores(self, checkpoint: Checkpoint) -> bool:
+        asked = self._scheduler.assignments
+        return (asked.sites_evaluate or asked.sites_probe) and not checkpoint.scores.are_complete
+
+    def _record(self, checkpoint: Checkpoint, scores: Scores) -> None:
+        self._model.set_scores(checkpoint, scores)
+        self._divergence.calibrate(checkpoint)
+        self.ranking.see(checkpoint)
+
+    def _advice(self, reason: str, good: Checkpoint) -> str:
+        if SPENT in reason:
+            return "A spent budget does not come back, so only other sites can train it further."
+        if self._job.privacy.per_site and self._model.head.condemned:
+            return "The noise of privacy.per_site needs more sites, or a lower clip."
+        back = f"go back with `fedstride rollback {good.round}`, and "
+        # An update that has cost privacy is only made anew after a rollback.
+        back *= good.round != self._state.round or bool(self._job.privacy.per_example)
+        return (
+            "Check the sites' data, or lower local.lr or algorithm.momentum; "
+            f"then {back}run the same command to go on."
+        )

@@ -1,0 +1,276 @@
+"""All that the coordinator must remember between rounds: the content of run.json.
+
+Each part has one owner. It knows its blobs, and what a rollback or a changed job does to it.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from fedstride.common.privacy.accounting import Ledger
+from fedstride.common.storage.blobs import Blob
+from fedstride.coordinator.run.metrics import FinalScores, History, Line, SiteLine
+from fedstride.coordinator.run.scores import Scores
+from fedstride.proto import federation_pb2 as pb
+
+RECENT_CHECKPOINTS = 5
+
+
+class Checkpoint(BaseModel):
+    round: int
+    """The round that produced it; 0 for the initial weights."""
+    blob: Blob
+    served: Blob | None = None
+    """The model, where that is not the global itself, but an average or the point behind it."""
+    scores: Scores = Scores()
+    has_leapt: bool = False
+    """Whether its round's moves were wildly longer than any before."""
+    condemned: str = ""
+    """Why the run stopped, if this model is ruined."""
+
+    @property
+    def model(self) -> Blob:
+        return self.served or self.blob
+
+
+class Step(BaseModel):
+    """The compressed difference from one global to the next."""
+
+    base: Blob
+    difference: Blob
+    bits: int
+
+    def to_proto(self) -> pb.Step:
+        base, difference = self.base.to_proto(), self.difference.to_proto()
+        return pb.Step(base=base, difference=difference, bits=self.bits)
+
+
+class ModelState(BaseModel):
+    manifest: Blob
+    frozen: Blob
+    checkpoints: list[Checkpoint]
+    """Oldest first. The last is the current global."""
+    best: Checkpoint | None = None
+    """Kept however old it is. Its model is the one that was scored."""
+    steps: list[Step] = []
+    """Those that lead to the current global, as far back as they are smaller than it."""
+    residual: Blob | None = None
+    published: FinalScores | None = None
+    published_after: int | None = None
+    """Of model.safetensors: its scores, and how many rounds had finished when it was written."""
+
+    @property
+    def head(self) -> Checkpoint:
+        return self.checkpoints[-1]
+
+    def kept(self) -> list[Checkpoint]:
+        """One for each round, oldest first."""
+        by_round = {each.round: each for each in filter(None, [self.best, *self.checkpoints])}
+        return [by_round[number] for number in sorted(by_round)]
+
+    def sound(self) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in self.kept() if not checkpoint.condemned]
+
+    def best_or_last(self) -> Checkpoint:
+        return self.best or self.sound()[-1]
+
+    def add(self, checkpoint: Checkpoint, step: Step | None, *, keep_untrained: bool) -> None:
+        self.steps = [*self.steps, step] if step else []
+        while self.steps and sum(s.difference.size for s in self.steps) >= checkpoint.blob.size:
+            del self.steps[0]
+        oldest = checkpoint.round - RECENT_CHECKPOINTS + 1
+        self.checkpoints = [
+            each
+            for each in [*self.checkpoints, checkpoint]
+            if each.round >= oldest or (keep_untrained and not each.round)
+        ]
+
+    def set_scores(self, checkpoint: Checkpoint, scores: Scores) -> None:
+        for each in filter(None, [checkpoint, self.best, *self.checkpoints]):
+            if (each.round, each.model) == (checkpoint.round, checkpoint.model):
+                each.scores = scores
+
+    def condemn(self, number: int, reason: str) -> None:
+        """Bar the models of this round and later ones from being published."""
+        self.checkpoints = self.kept()
+        for checkpoint in self.checkpoints:
+            checkpoint.condemned = checkpoint.condemned or reason * (checkpoint.round >= number)
+        self.best = self.best if self.best and self.best.round < number else None
+
+    def staleness(self) -> str:
+        """Says so if model.safetensors is older than the run."""
+        if not self.published or self.published_after == self.head.round:
+            return ""
+        return (
+            f"model.safetensors is of round {self.published.round}, and so older than the run, "
+            f"which has finished round {self.head.round}. `fedstride export last` gives that one."
+        )
+
+    def blobs(self) -> Iterator[Blob | None]:
+        yield from (self.frozen, self.residual, *(step.difference for step in self.steps))
+        for checkpoint in filter(None, [self.best, *self.checkpoints]):
+            yield from (checkpoint.blob, checkpoint.served)
+
+    def roll_back(self, target: Checkpoint) -> None:
+        self.checkpoints = [*(each for each in self.kept() if each.round < target.round), target]
+        self.best = self.best if self.best and self.best.round <= target.round else None
+        self.steps, self.residual = [], None
+
+
+class AlgorithmState(BaseModel):
+    kept: dict[str, Blob] = {}
+    numbers: dict[str, float] = {}
+
+    def blobs(self) -> Iterator[Blob | None]:
+        yield from self.kept.values()
+
+    def reset(self) -> None:
+        self.kept, self.numbers = {}, {}
+
+
+class PrivacyState(BaseModel):
+    ledger: Ledger = Ledger()
+    """What has been spent per site, in abandoned rounds too."""
+    site_epsilon: float | None = None
+    example_epsilon: float | None = None
+    """What that comes to, and the most that any site has spent per example."""
+    release: Blob | None = None
+    """The next round's noised mean, once it has been drawn."""
+    survivors: list[str] = []
+    """Who is in that release, or in a secure sum that has begun to be opened."""
+
+    def blobs(self) -> Iterator[Blob | None]:
+        yield self.release
+
+    def epsilons(self) -> tuple[float | None, float | None]:
+        """What has been spent under the job's one kind of privacy, or else under each."""
+        if self.site_epsilon is None:
+            return self.example_epsilon, None
+        return self.site_epsilon, self.example_epsilon
+
+    def close_round(self) -> None:
+        """Also what a rollback does, since that refunds nothing."""
+        self.release, self.survivors = None, []
+
+
+class Anchor(BaseModel):
+    """A site's last round that counted."""
+
+    round: int
+    blob: Blob
+    """The global that the round started from."""
+    state: dict[str, Blob] = {}
+    """What the site has carried since. It stays on the site's disk; only its name is here."""
+
+    @classmethod
+    def after(cls, update: pb.Update, start: Blob) -> "Anchor":
+        state = {name: Blob.from_proto(blob) for name, blob in sorted(update.state.items())}
+        return cls(round=update.round_id.round, blob=start, state=state)
+
+    def to_proto(self) -> pb.Anchor:
+        state = {name: blob.to_proto() for name, blob in self.state.items()}
+        return pb.Anchor(round=self.round, blob=self.blob.to_proto(), state=state)
+
+
+class Member(BaseModel):
+    index: int
+    anchor: Anchor | None = None
+    examples: int | None = None
+    ledger: Ledger = Ledger()
+    """What a simulated site has spent. A real one keeps its own."""
+
+
+class MemberState(BaseModel):
+    sites: dict[str, Member] = {}
+    awaited: int = 0
+    """The workers.count that the run last waited for."""
+    dismissed: list[str] = []
+    """Who knows that the job is done."""
+
+    def follow(self, members: Mapping[str, int]) -> list[Member]:
+        """Take these as the members, by name and index. Returns those that are gone."""
+        for name, index in members.items():
+            if name not in self.sites:
+                self.sites[name] = Member(index=index)
+        return [self.sites.pop(name) for name in self.sites.keys() - members.keys()]
+
+    def anchors(self) -> Iterator[Anchor]:
+        return filter(None, (member.anchor for member in self.sites.values()))
+
+    def blobs(self, *, anchored: bool) -> Iterator[Blob]:
+        """What workers keep on their own disks, and so what a simulator must keep for them."""
+        for anchor in self.anchors():
+            yield from [anchor.blob] * anchored + [*anchor.state.values()]
+
+    def roll_back(self) -> None:
+        self.dismissed = []
+        for member in self.sites.values():
+            member.anchor = None
+
+
+class Plateau(BaseModel):
+    """The last round that gained more than stop.min_change."""
+
+    round: int
+    scores: Scores
+
+
+class MetricState(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    untrained: Scores = Scores()
+    first_losses: dict[str, float] = {}
+    """The untrained model's loss at a typical site, against which divergence is judged."""
+    lengths: dict[str, float] = {}
+    longest_moves: dict[str, float] = {}
+    """By the tensors' role: of the initial model, and of any update that counted."""
+    reported: list[str] = []
+    """The key of every score that the task has given."""
+    ranked_by: str = ""
+    """What `plateau` and the best checkpoint were chosen by."""
+    plateau: Plateau | None = None
+    unscored: Line | None = None
+    """The last round's line, while it waits for the sites' test scores."""
+    unscored_sites: dict[str, SiteLine] = {}
+    history: History = History()
+
+    def roll_back(self, number: int) -> None:
+        self.ranked_by = ""
+        if self.unscored and self.unscored.round > number:
+            self.unscored, self.unscored_sites = None, {}
+
+
+class RunState(BaseModel):
+    run: str
+    lineage: int = 0
+    job: dict[str, Any]
+    """As it was in the last round that was trained, but for `rounds` and `stop`."""
+    model: ModelState
+    algorithm: AlgorithmState = AlgorithmState()
+    privacy: PrivacyState = PrivacyState()
+    members: MemberState = MemberState()
+    metrics: MetricState = MetricState()
+
+    @property
+    def round(self) -> int:
+        """How many rounds have finished."""
+        return self.model.head.round
+
+    def blobs(self) -> list[Blob]:
+        parts = self.model, self.algorithm, self.privacy
+        return [blob for part in parts for blob in part.blobs() if blob]
+
+    def reset_algorithm(self) -> None:
+        """On both sides at once, since the coordinator's state may be a sum of the sites'."""
+        self.algorithm.reset()
+        for anchor in self.members.anchors():
+            anchor.state.pop("memory", None)
+
+    def roll_back(self, target: Checkpoint) -> None:
+        self.lineage += 1
+        self.model.roll_back(target)
+        self.algorithm.reset()
+        self.privacy.close_round()
+        self.members.roll_back()
+        self.metrics.roll_back(target.round)

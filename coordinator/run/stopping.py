@@ -1,0 +1,124 @@
+"""Ranks checkpoints by the job's metric, and says when [stop] ends the run. No I/O."""
+
+import math
+from typing import NamedTuple
+
+from fedstride.common.errors import Halted
+from fedstride.common.job.schema import Stop
+from fedstride.coordinator.run.scores import TRAIN_LOSS, Scores, mean
+from fedstride.coordinator.run.state import Checkpoint, Plateau, RunState
+
+
+class Metric(NamedTuple):
+    key: str
+    sign: int
+    """1 if higher is better, and -1 if lower is."""
+
+    def gain(self, new: Scores, old: Scores) -> float:
+        """How much better `new` is, on the sites that scored both. NaN if there are none."""
+        ours, theirs = new.beside(old, self.key)
+        if not ours and self.key == TRAIN_LOSS:  # no site can be asked for a past round's
+            return self.sign * (new.value(self.key) - old.value(self.key))
+        return self.sign * (mean(ours) - mean(theirs))
+
+
+class EarlyStop(NamedTuple):
+    reason: str
+    result: Checkpoint
+    rests_on: list[Checkpoint]
+    """It holds only once every site has scored these."""
+
+
+class Ranking:
+    def __init__(self, rule: Stop, state: RunState, *, expects_tests: bool) -> None:
+        self._rule, self._expects_tests = rule, expects_tests
+        self._state, self._model, self._metrics = state, state.model, state.metrics
+
+    def leading(self) -> list[Metric]:
+        """The job's metric or, if it names none, accuracy and then loss."""
+        rule, known = self._rule, {key.lower(): key for key in self._metrics.reported}
+        names = [(rule.metric.lower(), rule.sign)] if rule.is_named else _USUAL
+        for source in ("holdout", "test"):
+            keys = [(known.get(f"{source}/{name}"), sign) for name, sign in names]
+            if found := [Metric(key, sign) for key, sign in keys if key]:
+                return found
+        name, sign = names[-1]
+        is_wanted = name == "train_loss" or (name == "loss" and not self._awaits_tests())
+        return [Metric(TRAIN_LOSS, sign)] if is_wanted and TRAIN_LOSS in known else []
+
+    def see(self, checkpoint: Checkpoint) -> None:
+        """Take in a checkpoint's new scores."""
+        metrics = self._metrics
+        metrics.reported = sorted({*metrics.reported, *checkpoint.scores.columns})
+        if not checkpoint.round:
+            metrics.untrained = checkpoint.scores
+        leading = self.leading()
+        if (ranked_by := f"{[*map(tuple, leading)]} {self._rule.min_change}") != metrics.ranked_by:
+            self._model.checkpoints = self._model.kept()
+            self._model.best, metrics.plateau, metrics.ranked_by = None, None, ranked_by
+            for each in self._model.sound():
+                self._rank(each, leading)
+        else:
+            self._rank(checkpoint, leading)
+
+    def early_stop(self) -> EarlyStop | None:
+        rule, head, plateau = self._rule, self._model.head, self._metrics.plateau
+        if not (rule.is_set and plateau and (leading := self.leading())):
+            return None
+        [(key, sign)], best = leading, self._model.best_or_last()
+        if key not in head.scores.columns:
+            return None
+        value, is_of_sites = head.scores.value(key), key.startswith("test/")
+        if rule.target is not None and sign * value >= sign * rule.target:
+            reason = f"{rule.metric} is {value:.4g}, and the target was {rule.target:g}"
+            return EarlyStop(reason, head, [head] * is_of_sites)
+        if rule.patience and head.round - plateau.round >= rule.patience:
+            reason = f"{rule.metric} has not improved since round {plateau.round}"
+            return EarlyStop(reason, best, [best, head] * is_of_sites)
+        return None
+
+    def require_metric(self, *, is_over: bool) -> None:
+        """Which scores a task gives is known only once it has given some."""
+        if not self._rule.is_named or self.leading() or (self._awaits_tests() and not is_over):
+            return
+        reported = self._metrics.reported
+        names = [key.partition("/")[2] for key in reported if key.startswith(("holdout", "test"))]
+        if not (names := sorted({*names, *["loss", "train_loss"] * (TRAIN_LOSS in reported)})):
+            raise Halted(
+                "[stop] has no score to go by, since no site reports a loss or a test score",
+                "Report one, or remove [stop], and run the same command.",
+            )
+        raise Halted(
+            f"stop.metric is {self._rule.metric}, which the task does not report",
+            f"It reports: {', '.join(names)}. Set one, and run the same command.",
+        )
+
+    def _awaits_tests(self) -> bool:
+        """Whether a site that has not been chosen yet may bring the first test scores."""
+        is_unheard = any(each.examples is None for each in self._state.members.sites.values())
+        has_tests = any(key.startswith("test/") for key in self._metrics.reported)
+        return self._expects_tests and is_unheard and not has_tests
+
+    def _rank(self, checkpoint: Checkpoint, leading: list[Metric]) -> None:
+        scores, best, plateau = checkpoint.scores, self._model.best, self._metrics.plateau
+        if not (checkpoint.round and leading and math.isfinite(scores.value(leading[0].key))):
+            return
+        gains = [metric.gain(scores, best.scores) for metric in leading] if best else []
+        decisive = next(filter(None, gains), 0.0)
+        if not best or decisive > 0 or (decisive == 0 and checkpoint.round >= best.round):
+            is_global = scores.are_of_global and leading[0].key.startswith("test/")
+            self._model.best = checkpoint.model_copy(update={"served": None} if is_global else {})
+            if is_global:
+                self._model.best.scores = scores.only("test", "probe", "train")
+        if (
+            not plateau
+            or plateau.round == checkpoint.round
+            or (
+                plateau.round < checkpoint.round
+                and leading[0].gain(scores, plateau.scores) > self._rule.min_change
+            )
+        ):
+            self._metrics.plateau = Plateau(round=checkpoint.round, scores=scores)
+
+
+_USUAL = [("accuracy", 1), ("loss", -1)]

@@ -1,0 +1,1 @@
+"""Starts a federation's processes on this host."""

@@ -1,0 +1,109 @@
+"""`fedstride run`: a coordinator and its workers as processes on this host, over mutual TLS."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from fedstride.common.errors import FedstrideError, Halted
+from fedstride.common.job.schema import Job
+from fedstride.common.transport.address import Address
+from fedstride.common.transport.credentials import Credential
+from fedstride.coordinator import server
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.membership import invitations
+from fedstride.coordinator.status import Status
+from fedstride.launch import processes
+from fedstride.monitor.watching import NO_MONITORS, Monitors, watching
+from fedstride.worker import main
+from fedstride.worker.folder import WorkerFolder
+
+
+def run_locally(
+    job: Job,
+    folder: Path,
+    path: Path,
+    device: str,
+    threads: int | None,
+    *,
+    quiet: bool = False,
+    monitors: Monitors = NO_MONITORS,
+) -> None:
+    job.require_task("run")
+    count, state = job.workers.count, CoordinatorFolder(path)
+    data = job.workers.data_paths(folder)
+    if (path / "workers" / f"site-{count}").exists():
+        raise FedstrideError(
+            f"The run in {path} has more than workers.count = {count} sites, and would wait for "
+            "them. Use another --state folder for a new run."
+        )
+    threads = threads or processes.threads_each(job.workers)
+    serving, notify = processes.CONTEXT.Pipe(duplex=False)
+    host = server.Host(Address("127.0.0.1", 0), device=device, threads=threads)
+    with processes.ending_children():
+        level = logging.WARNING if quiet else logging.INFO
+        coordinator = processes.start(
+            "", level, partial(_coordinate, job, folder, state, host, monitors, notify)
+        )
+        workers = []
+        if serving in wait([serving, coordinator.sentinel]):
+            known = invitations.recorded_address(state)
+            assert known
+            address = Address.parse(known.advertised)
+            for index in range(count):
+                site = main.Host(
+                    job.task,
+                    folder,
+                    data[index] if data else None,
+                    address,
+                    device,
+                    index,
+                    threads,
+                    algorithm=job.algorithm.name,
+                )
+                name = f"site-{index}"
+                own = WorkerFolder(path / "workers" / name)
+                # Invited here, in order, since that order gives each site its index.
+                line = "" if own.identity.exists() else invitations.invite(state, name, address, 24)
+                workers.append(
+                    processes.start(name, logging.WARNING, partial(_work, own, line, site))
+                )
+        _supervise(coordinator, workers)
+
+
+def _coordinate(
+    job: Job,
+    folder: Path,
+    state: CoordinatorFolder,
+    host: server.Host,
+    monitors: Monitors,
+    notify: Connection,
+) -> None:
+    with watching(state, monitors) as show:
+
+        def watch(status: Status) -> None:
+            if not notify.closed:
+                notify.send_bytes(b"")
+                notify.close()
+            show(status)
+
+        server.serve(job, folder, state, host, watch)
+
+
+def _work(state: WorkerFolder, invitation: str, host: main.Host) -> None:
+    with suppress(Halted):  # the coordinator says why
+        main.work(state, partial(Credential.from_invitation, invitation), host)
+
+
+def _supervise(coordinator: BaseProcess, workers: list[BaseProcess]) -> None:
+    """Returns when the coordinator is done, and ends the run at the first failure."""
+    running = {process.sentinel: process for process in (coordinator, *workers)}
+    while coordinator.sentinel in running:
+        # With a timeout: the DataLoader processes of a killed worker hold its sentinel open.
+        wait(list(running), timeout=1)
+        for process in [each for each in running.values() if not each.is_alive()]:
+            del running[process.sentinel]
+            if process.exitcode:
+                processes.follow_failure(process)

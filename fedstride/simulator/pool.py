@@ -1,0 +1,112 @@
+"""Shares a round's sites among runners."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.connection import Connection, wait
+
+from fedstride.launch import processes
+from fedstride.simulator.site_runner import Answer, RunnerConfig, SiteRunner, SiteWork
+
+
+class Pool(ABC):
+    size: int
+
+    @abstractmethod
+    def open_session(self, run_info: bytes) -> None: ...
+
+    @abstractmethod
+    def send(self, runner: int, work: SiteWork) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> tuple[int, Answer]:
+        """The next answer of any runner."""
+
+    def play(self, works: Sequence[SiteWork]) -> Iterator[tuple[SiteWork, Answer]]:
+        """A site goes to the same runner each time, which has its data, unless another is idle."""
+        queues: list[deque[SiteWork]] = [deque() for _ in range(self.size)]
+        for work in works:
+            queues[work.site.index % self.size].append(work)
+        busy: dict[int, SiteWork] = {}
+
+        def occupy(runner: int) -> None:
+            if queue := queues[runner] or max(queues, key=len):
+                busy[runner] = queue.popleft() if queue is queues[runner] else queue.pop()
+                self.send(runner, busy[runner])
+
+        for runner in sorted(range(self.size), key=lambda each: not queues[each]):
+            occupy(runner)
+        while busy:
+            runner, answer = self.receive()
+            work = busy.pop(runner)
+            occupy(runner)
+            yield work, answer
+
+
+class InlinePool(Pool):
+    """One runner, in this process."""
+
+    size = 1
+
+    def __init__(self, config: RunnerConfig) -> None:
+        self._config = config
+
+    def open_session(self, run_info: bytes) -> None:
+        self._runner = SiteRunner(self._config, 0, run_info)
+
+    def send(self, runner: int, work: SiteWork) -> None:
+        self._answer = self._runner.play(work)
+
+    def receive(self) -> tuple[int, Answer]:
+        return 0, self._answer
+
+
+class ProcessPool(Pool):
+    """A process for each runner. Make it before this process computes anything."""
+
+    def __init__(self, config: RunnerConfig, size: int) -> None:
+        self.size, self._pipes, self._processes = size, [], []
+        for turn in range(size):
+            ours, theirs = processes.CONTEXT.Pipe()
+            body = partial(_serve, config, turn, theirs)
+            self._processes.append(processes.start(f"process {turn}", logging.WARNING, body))
+            self._pipes.append(ours)
+            theirs.close()
+
+    def open_session(self, run_info: bytes) -> None:
+        for runner in range(self.size):
+            self._tell(runner, run_info)
+
+    def send(self, runner: int, work: SiteWork) -> None:
+        self._tell(runner, work)
+
+    def receive(self) -> tuple[int, Answer]:
+        # With a timeout: the DataLoader processes of a killed runner hold its pipe open.
+        while not (ready := wait(self._pipes, timeout=1)):
+            for process in self._processes:
+                if not process.is_alive():
+                    processes.follow_failure(process)
+        runner = self._pipes.index(ready[0])  # type: ignore[arg-type]
+        with self._following(runner):
+            return runner, self._pipes[runner].recv()
+
+    def _tell(self, runner: int, message: object) -> None:
+        with self._following(runner):
+            self._pipes[runner].send(message)
+
+    @contextmanager
+    def _following(self, runner: int) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError):
+            self._processes[runner].join()
+            processes.follow_failure(self._processes[runner])
+
+
+def _serve(config: RunnerConfig, turn: int, pipe: Connection) -> None:
+    runner = SiteRunner(config, turn, pipe.recv())
+    while True:
+        pipe.send(runner.play(pipe.recv()))

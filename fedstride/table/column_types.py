@@ -1,0 +1,163 @@
+"""Describes a sample's columns in terms that hold nothing about any one row."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from datetime import date, timedelta
+from typing import Any
+
+import numpy as np
+
+from fedstride.table.reading import dates, numbers
+from fedstride.table.reading.cells import Cells, Floats
+from fedstride.table.reading.rows import Rows
+from fedstride.table.reading.spelling import is_missing, is_no_quantity, tidy, value_key
+from fedstride.table.reading.values import CROWD, quantities
+from fedstride.table.schema import Column, Value
+
+MOST_CATEGORIES = 100
+_FEW = 10  # distinct numbers, which may be codes
+_LONGEST_CATEGORY = 80
+_TRIED = 1000  # distinct cells that decide a column's kind
+_IDENTIFYING = re.compile(
+    r"(.* )?(id|uuid|guid|key|nr|(first|last|full|sur|user)?name|e?mail|phone|address|ssn|mrn"
+    r"|iban|zip|zip code|postcode|postal code)|id .*"
+    r"|(patient|subject|participant|person|customer|client|user|account|record|case|serial|phone"
+    r"|row)( no| num| number|id)?|index|no|unnamed 0"
+)
+
+
+class LeftOut(Exception):
+    """The column has no place in a job. The text says why, and quotes no cell."""
+
+
+def describe_feature(rows: Rows, name: str, *, keep: bool) -> Column:
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    if not keep and _IDENTIFYING.fullmatch(" ".join(words)):
+        raise LeftOut("named like an identifier")
+    cells = rows.column(name)
+    kind = _kind(cells)
+    if kind is None:
+        return _categories(cells)
+    values = _known(cells, kind, rows)
+    if kind.dates:
+        first, last = (date(1970, 1, 1) + timedelta(days) for days in _inner_ends(values))
+        return Column(dates=[date(first.year, 1, 1), date(min(last.year + 1, 9999), 1, 1)])
+    if not keep and _counts_off(values):
+        raise LeftOut("numbered like an identifier")
+    if np.isin(values, (0, 1)).all():
+        return _categories(cells)
+    low, high = _range(values)
+    spans_magnitudes = 0 <= low < high / 10 and len(np.unique(values)) > _FEW
+    is_skewed = spans_magnitudes and np.median(values) - low < (high - low) / 8
+    return Column(range=[low, high], scale="log" if is_skewed else "linear")
+
+
+def describe_label(rows: Rows, name: str, kind: str | None) -> Column:
+    cells = rows.column(name)
+    usual = _kind(cells)
+    if usual and usual.dates:
+        raise LeftOut("dates, where a label is a number or a class")
+    if kind == "regression" or (usual and not kind):
+        values = _known(cells, _NUMBERS, rows)
+        are_classes = (values % 1 == 0).all() and len(np.unique(values)) <= _FEW
+        if kind or not are_classes:
+            return Column(range=_range(values))
+    column = _categories(cells)
+    if len(column.names) < 2:
+        raise LeftOut(f"fewer than two classes with {CROWD} rows")
+    return column
+
+
+_NUMBERS, _DATES = Column(range=[0, 1]), Column(dates=[date.min, date.max])
+
+
+def _kind(cells: Cells) -> Column | None:
+    """By most rows, so that a few wrong cells are reported and do not make categories of all."""
+    tried = [
+        (cell, count)
+        for cell, count in zip(cells.distinct[:_TRIED], cells.counts, strict=False)
+        if not is_no_quantity(value_key(cell))
+    ]
+    for kind, fits in ((_NUMBERS, numbers.is_number), (_DATES, dates.looks_like_a_date)):
+        fitting = [count for cell, count in tried if fits(cell) and type(cell) is not bool]
+        # A few codes such as 1, 2, 3 and "3+" are categories.
+        is_varied = len(fitting) > _FEW or 0 < len(fitting) == len(tried)
+        if is_varied and sum(fitting) >= 0.8 * sum(count for _, count in tried):
+            return kind
+    return None
+
+
+def _known(cells: Cells, kind: Column, rows: Rows) -> Floats:
+    values = cells.by_row(quantities(cells, kind, rows))
+    return np.sort(values[~np.isnan(values)])
+
+
+def _counts_off(values: Floats) -> bool:
+    """Different whole numbers that run on without gaps, or are all equally long codes."""
+    if len(values) < 2 * CROWD or (values % 1).any() or not np.diff(values).all():
+        return False
+    is_code = values[0] >= 10**6 and len(f"{values[0]:.0f}") == len(f"{values[-1]:.0f}")
+    return bool(is_code or values[-1] - values[0] < 1.25 * len(values))
+
+
+def _inner_ends(values: Floats) -> tuple[float, float]:
+    """The extremes belong to single rows, so the ends are those that a crowd reaches."""
+    if len(values) < 2 * CROWD:
+        raise LeftOut("too few values")
+    low, high = float(values[CROWD - 1]), float(values[-CROWD])
+    if low == high:
+        raise LeftOut("nearly always the same")
+    return low, high
+
+
+def _range(values: Floats) -> list[float]:
+    """The inner ends, carried on as the values before them thin out, then rounded outward."""
+    low, high = _inner_ends(values)
+    width = high - low
+    power = math.floor(math.log10(width / 8))
+    step = next(each * 10.0**power for each in (1, 2, 5, 10) if each * 10.0**power * 8 >= width)
+
+    def outward(end: float, inner: float, direction: int) -> float:
+        if (values == end).sum() < CROWD:  # else it is a floor or a ceiling, and no one row's
+            end += direction * max(min(2 * abs(end - inner), width / 2), step / 100)
+        return round(direction * math.ceil(round(direction * end / step, 9)) * step, 1 - power)
+
+    bottom, top = outward(low, values[2 * CROWD - 1], -1), outward(high, values[-2 * CROWD], 1)
+    return [max(bottom, 0) if low >= 0 else bottom, top]
+
+
+def _categories(cells: Cells) -> Column:
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    counts, total = cells.counts, 0
+    if (counts == 1).sum() > max(_TRIED, counts.sum() * 0.9):
+        raise LeftOut("mostly values that few rows share")
+    for cell, count in zip(cells.distinct, counts.tolist(), strict=True):
+        if not is_missing(key := value_key(cell)):
+            spellings[key][tidy(cell)] += count
+            total += count
+    sizes = Counter({key: each.total() for key, each in sorted(spellings.items())})
+    common = [
+        key
+        for key, size in sizes.most_common(MOST_CATEGORIES)
+        if size >= CROWD and len(key) <= _LONGEST_CATEGORY
+    ]
+    if total < CROWD:
+        raise LeftOut("too few values")
+    if sum(sizes[key] for key in common) < total / 4 or any("@" in key for key in common):
+        raise LeftOut("mostly values that few rows share")
+    if sizes[common[0]] > counts.sum() - CROWD:
+        raise LeftOut("nearly always the same")
+    names = [_name(key, spellings[key]) for key in common]
+    return Column(categories=[*sorted(names, key=_order)])
+
+
+def _name(key: str, spellings: Counter[str]) -> Value:
+    if re.fullmatch(r"-?[0-9]{1,15}", key):
+        return int(key)
+    return max(sorted(spellings), key=spellings.__getitem__)
+
+
+def _order(name: Value) -> tuple[Any, ...]:
+    """Not by frequency, which would say more about the sample."""
+    return (1, name.casefold()) if isinstance(name, str) else (0, name)

@@ -1,0 +1,1 @@
+"""Reads a CSV, Parquet or xlsx file as people really save one."""

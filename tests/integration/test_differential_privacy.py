@@ -1,0 +1,259 @@
+"""Statistical checks fail by chance about once in a million runs."""
+
+import json
+import math
+import re
+import signal
+
+import numpy as np
+import pytest
+import torch
+from opacus.accountants import PRVAccountant, RDPAccountant
+from scipy import stats
+from torch import nn
+
+import fedstride
+from fedstride.common.job.schema import Guarantee
+from fedstride.common.privacy import secure_random
+from fedstride.common.privacy.accounting import Ledger, Mechanism, calibrate
+from fedstride.worker.privacy.dp_sgd import ExampleGradients
+from tests.support.faults import die, replace
+from tests.support.federation import Federation
+
+FEDAVG = {"algorithm": {"name": "fedavg"}}
+
+
+def is_normal(values, mean, deviation):
+    return stats.kstest(np.ravel(values), "norm", (mean, deviation)).pvalue > 1e-6
+
+
+def test_epsilon_against_published_values():
+    # Abadi et al. (2016) give 1.26 for these by the moments accountant. The truth is near 0.95.
+    assert 0.94 < Ledger().plus(Mechanism(4, 0.01), 10_000).epsilon(1e-5) < 0.96
+    # Four uses at noise 2 are one at noise 1, whose delta is Phi(1/2 - e) - exp(e) Phi(-1/2 - e).
+    spent = Ledger().plus(Mechanism(2, 1), 4).epsilon(1e-5)
+    delta = stats.norm.cdf(0.5 - spent) - math.exp(spent) * stats.norm.cdf(-0.5 - spent)
+    assert delta == pytest.approx(1e-5)
+
+
+def by_opacus(ledger, kind=PRVAccountant):
+    other = kind()
+    other.history = [(*mechanism, times) for mechanism, times in ledger.uses]
+    return other.get_epsilon(1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+@pytest.mark.parametrize(("rate", "times"), [(1, 40), (0.1, 200), (256 / 60_000, 14_000)])
+def test_noise_is_just_enough_by_another_accountant(rate, times):
+    ledger = Ledger().plus(calibrate(Guarantee(epsilon=3), rate, times), times)
+    assert 2.99 < by_opacus(ledger) < 3.011  # it adds 0.01 for its own error
+    assert by_opacus(ledger, RDPAccountant) > 3.2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_stored_ledger_of_several_mechanisms_adds_up():
+    ledger = Ledger.model_validate_json('{"uses": [[[0.9, 0.02], 150], [[6.0, 0.1], 1200]]}')
+    assert ledger.epsilon(1e-5) == pytest.approx(by_opacus(ledger) - 0.01, rel=0.003)
+
+
+@pytest.mark.parametrize(("rate", "times"), [(1e-6, 10**8), (0.5, 4)])
+@pytest.mark.parametrize("delta", [1e-15, 1e-5, 0.1])
+@pytest.mark.parametrize("epsilon", [0.01, 1000])
+def test_every_allowed_guarantee_is_met_and_spent_by_degrees(epsilon, delta, rate, times):
+    mechanism = calibrate(Guarantee(epsilon=epsilon, delta=delta), rate, times)
+    half, whole = (Ledger().plus(mechanism, each).epsilon(delta) for each in (times // 2, times))
+    assert half < whole <= epsilon
+    assert whole > 0.9 * epsilon
+
+
+def test_calibration_stays_where_the_accountant_has_no_doubts(caplog):
+    calibrate(Guarantee(epsilon=1), 0.0137, 150)
+    assert not caplog.records
+
+
+def test_a_sample_takes_each_number_by_its_own_toss():
+    samples = [secure_random.sample(50, 0.2) for _ in range(4000)]
+    counts = np.bincount(np.concatenate(samples).astype(int))
+    assert len(counts) == 50
+    assert abs(counts - 800).max() < 6 * math.sqrt(4000 * 0.2 * 0.8)
+    assert np.var([len(each) for each in samples]) == pytest.approx(50 * 0.2 * 0.8, rel=0.15)
+
+
+@pytest.mark.parametrize(("command", "masked"), [("simulate", False), ("run", True)])
+def test_each_site_is_clipped_and_the_mean_is_noised(fed, command, masked):
+    # Each move is 1000 in every weight, and so is clipped to 50 / sqrt(20,000) in each.
+    privacy = {"per_site.epsilon": 500, "per_site.clip": 50, "secure_aggregation": masked}
+    fed.job("Flat", 1, 4, options={"slope": -1000}, local={"lr": 1}, privacy=privacy)
+    getattr(fed, command)().succeeds()
+    noise = calibrate(Guarantee(epsilon=500), 1, 1).noise
+    assert is_normal(fed.model()["weight"], 50 / math.sqrt(20_000), noise * 50 / 4)
+    [line] = fed.lines()
+    assert 498 < line["epsilon"] <= 500
+    assert (line["train_loss"], "test" in line) == (None, False)
+    sites = json.loads((fed.state / "sites.jsonl").read_text())["sites"]
+    assert {key for site in sites.values() for key in site} == {"seconds"}
+
+
+def test_neither_the_draw_nor_the_noise_follows_the_seed(fed, tmp_path):
+    sections = {"privacy": {"per_site.epsilon": 8}, "workers": {"per_round": 2, "quorum": None}}
+    with Federation(tmp_path / "again") as again:
+        for each in (fed, again):
+            each.job("Flat", 30, 12, **sections, **FEDAVG).simulate("--processes=1").succeeds()
+    chosen, others = ([line["workers"] for line in each.lines()] for each in (fed, again))
+    assert chosen != others
+    fed.command("report", fed.state, "--out", "page.html").succeeds()
+    page = (fed.folder / "page.html").read_text()
+    assert "By round" in page
+    assert not re.search(r"site-|By time|By bytes|\d (ms|s|kB|MB)\b", page.partition("</style>")[2])
+    assert len(set(map(len, chosen))) > 2
+    # Every round adds the same noise, however many came.
+    deviation = math.sqrt(30) * calibrate(Guarantee(epsilon=8), 2 / 12, 30).noise / 2
+    first, second = fed.model()["weight"], again.model()["weight"]
+    assert is_normal(first, 0, deviation)
+    assert is_normal(first - second, 0, math.sqrt(2) * deviation)
+
+
+def test_a_report_keeps_earlier_draws_secret_once_the_job_takes_every_site(fed):
+    privacy = {"per_site.epsilon": 8}
+    fed.job("Flat", 3, 4, privacy=privacy, workers={"per_round": 2, "quorum": None})
+    fed.simulate("--processes=1").succeeds()
+    fed.job("Flat", 3, 4, privacy=privacy).simulate("--processes=1").succeeds()
+    fed.command("report", fed.state, "--out", "page.html").succeeds()
+    assert not re.search("site-|By bytes", (fed.folder / "page.html").read_text())
+
+
+def test_the_budget_outlasts_a_crash_a_rollback_and_more_rounds(fed):
+    fed.job("Flat", 4, 2, privacy={"per_site.epsilon": 2}, **FEDAVG)
+    crash = die("before", "coordinator.aggregation.next_global:GlobalUpdater.follow", 2)
+    assert fed.simulate("--processes=1", setup=crash).wait() == -signal.SIGKILL
+    drawn = json.loads((fed.state / "run.json").read_text())["privacy"]["release"]
+    crash = die("after", "coordinator.run.store:RunStore.record", 3)
+    assert fed.simulate("--processes=1", setup=crash).wait() == -signal.SIGKILL
+    progress = json.loads((fed.state / "run.json").read_text())
+    assert progress["model"]["checkpoints"][2]["blob"] == drawn
+    assert fed.lines()[1]["workers"] == ["site-0", "site-1"]
+    assert [times for _, times in progress["privacy"]["ledger"]["uses"]] == [3]
+    fed.admin("rollback", "1").succeeds()
+    for more in ([], ["--set=rounds=40"]):
+        assert "would exceed the budget" in fed.simulate(*more).succeeds().stderr
+        assert len(fed.lines()) == 2
+        assert 1.99 < fed.lines()[-1]["epsilon"] <= 2
+    fed.job("Flat", 4, 2).simulate().fails("privacy.per_site is set in only one")
+
+
+@pytest.mark.parametrize("kind", ["per_site", "per_example"])
+def test_buffers_that_follow_the_data_are_refused(fed, kind):
+    privacy = {f"{kind}.epsilon": 8}
+    fed.job("Net", 1, 2, privacy=privacy).simulate().fails("1.running_mean", "GroupNorm")
+    fed.job("Counting", 1, 2, privacy=privacy).run().fails("Training changed the buffer seen")
+
+
+@pytest.mark.parametrize("command", ["run", "simulate"])
+def test_each_example_is_clipped_and_each_step_is_noised_under_the_acceleration(fed, command):
+    # Whole batches, of gradients that are clipped to 50 / sqrt(20,000) in each weight. With steps
+    # of s1 and s2, the second round strides to 1.8 (s1 + s2).
+    privacy = {"per_example.epsilon": 500, "per_example.clip": 50}
+    fed.job("Flat", 2, 1, options={"slope": -1000}, local={"lr": 1}, privacy=privacy)
+    getattr(fed, command)().succeeds()
+    noise = calibrate(Guarantee(epsilon=500), 1, 2).noise * 50 / 10
+    assert is_normal(fed.model()["weight"], 3.6 * 50 / math.sqrt(20_000), 1.8 * 2**0.5 * noise)
+    assert [line["train_loss"] for line in fed.lines()] == [None, None]
+    fed.admin("rollback", "1").succeeds()
+    getattr(fed, command)().fails("would exceed its privacy budget")
+
+
+class Tagger(fedstride.Task):
+    """Its batch's loss mixes the examples twice: by BatchNorm, and by counting their labels."""
+
+    def __init__(self, is_recurrent):
+        self.is_recurrent = is_recurrent
+
+    def model(self):
+        norm = nn.BatchNorm1d(3, affine=False, track_running_stats=False)
+        parts = {"norm": norm, "memory": nn.LSTM(5, 5, batch_first=True), "idle": nn.Linear(1, 1)}
+        model = nn.ModuleDict(parts)
+        model.scale = nn.Parameter(torch.ones(5))  # which no layer uses
+        return model
+
+    def train_data(self, site): ...
+
+    def loss(self, model, batch):
+        scores = model["norm"](batch["inputs"]) * model.scale
+        if self.is_recurrent and scores.sum() != 0.5:
+            scores = model["memory"](scores)[0]
+        return nn.functional.cross_entropy(scores, batch["labels"])
+
+
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_an_examples_gradient_is_its_own_whoever_shares_its_batch(is_recurrent):
+    torch.manual_seed(0)
+    inputs, labels = torch.randn(4, 3, 5), torch.randint(3, (4, 5))
+    labels[0, 1:], inputs[3, 0, 0] = -100, torch.nan
+    model = (task := Tagger(is_recurrent)).model()
+    examples = [{"inputs": inputs[row, None], "labels": labels[row, None]} for row in range(4)]
+    totals, expected = ExampleGradients(task, model).clipped_sum(examples, 0.01), 0
+    for example in examples[:3]:
+        loss = task.loss(model, example)
+        alone = torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
+        flat = torch.cat([each.ravel() for each in alone])
+        expected += 0.01 * flat / flat.norm()
+    torch.testing.assert_close(torch.cat(totals), expected, atol=1e-7, rtol=1e-4)
+
+
+def test_a_halt_costs_the_other_sites_nothing(fed):
+    sections = {"privacy": {"per_example.epsilon": 2}, "workers": {"quorum": 2}}
+    coordinator = fed.job("Flat", 1, 2, **sections).coordinator()
+    spent = replace("worker.privacy.policy:Budget.allows", never)
+    for process in (fed.worker("site-0"), fed.worker("site-1", setup=spent), coordinator):
+        process.fails("privacy budget")
+    for process in (fed.coordinator(), *fed.workers()):
+        process.succeeds()
+
+
+def never(*_):
+    return False
+
+
+def test_steps_with_an_empty_batch_are_noised_too(fed):
+    local = {"lr": 1, "batch_size": 1, "steps": 30}
+    fed.job("Flat", 1, 1, local=local, privacy={"per_example.epsilon": 2}).simulate().succeeds()
+    deviation = math.sqrt(30) * calibrate(Guarantee(epsilon=2), 0.1, 30).noise
+    assert is_normal(fed.model()["weight"], 0, deviation)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_worker_sends_its_saved_update_again_and_pays_once(fed, when):
+    coordinator = fed.job("Flat", 1, 1, privacy={"per_example.epsilon": 2}).coordinator()
+    assert fed.worker("site-0", setup=die(when, "worker.privacy.policy:Budget.spend")).wait() < 0
+    [saved] = [path.read_bytes() for path in (fed.folder / "site-0/update").glob("*.tensors")]
+    for process in (fed.worker("site-0"), coordinator):
+        process.succeeds()
+    # One that was not yet paid for has never left the site, and is made again.
+    assert (fed.model()["weight"].numpy().tobytes() == saved) == (when == "after")
+    budget = json.loads((fed.folder / "site-0/budget.json").read_text())
+    assert [times for _, times in budget["total"]["uses"]] == [1]
+
+
+def test_an_owners_budget_binds_every_job(fed):
+    demand = "--require-epsilon=3"
+    for privacy, offered in (({}, "has none"), ({"per_example.epsilon": 4}, "has epsilon = 4")):
+        coordinator = fed.job("Flat", 1, 1, privacy=privacy).coordinator()
+        fed.worker("site-0", demand).fails("requires privacy.per_example", offered)
+        coordinator.kill()
+    fed.job("Flat", 1, 1, privacy={"per_example.epsilon": 3})
+    for process in (fed.coordinator(), fed.worker("site-0", demand)):
+        process.succeeds()
+    first, fed.state = fed.state, fed.folder / "second"
+    coordinator, _ = fed.coordinator("--sites-from", first), fed.worker("site-0", demand)
+    coordinator.fails("would exceed its privacy budget", "does not come back")
+
+
+def test_a_release_leaves_what_simulated_sites_carry_to_the_next_round(fed):
+    sections = {"privacy": {"per_site.epsilon": 8}, "transport": {"compression": "int8"}}
+    fed.job("Flat", 3, 2, options={"slope": -1}, **sections).simulate("--processes=1").succeeds()
+    assert [line["workers"] for line in fed.lines()] == [["site-0", "site-1"]] * 3
+
+
+def test_a_stop_that_could_never_see_a_score_is_refused(fed):
+    fed.job("Flat", 3, 2, privacy={"per_site.epsilon": 8}, stop={"patience": 1})
+    fed.simulate("--processes=1").fails("[stop] has no score", "holdout_data")

@@ -1,0 +1,21 @@
+"""The names in a worker's state folder."""
+
+from pathlib import Path
+
+from fedstride.common.storage.folder import StateFolder
+
+
+class WorkerFolder(StateFolder):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "worker")
+        self.identity = path / "identity.json"
+        self.new_key = path / "new-key.pem"
+        self.globals = path / "globals"
+        self.update = path / "update"
+        self.budget = path / "budget.json"
+        self.openings = path / "openings"
+        self.done = path / "done"
+        self.final = path / "final.json"
+
+    def irreplaceable(self) -> dict[Path, bool]:
+        return {self.identity: self.globals.exists(), self.budget: False, self.openings: False}

@@ -1,0 +1,1 @@
+"""A site's policy and budget, DP-SGD, and its side of secure aggregation."""

@@ -1,0 +1,129 @@
+"""Keeps the stream to the coordinator open, on a thread of its own, whatever training does."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import grpc
+
+from fedstride.common import limits
+from fedstride.common.errors import FedstrideError
+from fedstride.common.logs import log
+from fedstride.proto import federation_pb2 as pb
+from fedstride.proto.federation_pb2_grpc import FederationStub
+from fedstride.worker.rpc.channel import DEFAULT_LEASE, PermanentErrors, open_channel, pause_after
+from fedstride.worker.rpc.diagnosis import Diagnosis
+from fedstride.worker.rpc.directives import Directives
+from fedstride.worker.rpc.identity import Identity
+
+BEATS_PER_LEASE = 6
+
+
+class Link:
+    def __init__(self, identity: Identity) -> None:
+        self.directives = Directives()
+        self._identity = identity
+        self._lease = DEFAULT_LEASE
+        self._run_info: pb.RunInfo | None = None
+        self._prepared: pb.RunInfo | None = None
+        self._outgoing: queue.SimpleQueue[pb.Heartbeat | None] = queue.SimpleQueue()
+        self._takeovers: deque[float] = deque(maxlen=3)
+        self._permanent = PermanentErrors("The stream to the coordinator")
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="link", daemon=True)
+        self._thread.start()
+
+    def announce_ready(self, run_info: pb.RunInfo) -> None:
+        self._prepared = run_info
+        self._outgoing.put(self._heartbeat())
+
+    def acknowledge_end(self) -> None:
+        self._outgoing.put(pb.Heartbeat(dismissed=True))
+
+    def close(self, reason: str = "") -> None:
+        """With a reason, the coordinator need not wait out the lease."""
+        self._closing = True
+        if reason:
+            self._outgoing.put(pb.Heartbeat(leaving=reason[: limits.REASON_LENGTH]))
+        self._outgoing.put(None)
+        if self._run_info is not None:
+            self._thread.join(1.5)
+
+    def _run(self) -> None:
+        try:
+            self._stay_connected()
+        except BaseException as failure:
+            self.directives.fail(failure)
+
+    def _stay_connected(self) -> None:
+        diagnosis, failures = Diagnosis(), 0
+        while not self._closing:
+            error = self._attend()
+            was_up, self._run_info = self._run_info is not None, None
+            if self._closing or error is None:
+                continue
+            if was_up:
+                log.warning("lost the coordinator; trying again until it is back")
+                diagnosis, failures = Diagnosis(), 0
+            self._consider(error, None if was_up else diagnosis)
+            time.sleep(pause_after(failures := failures + 1))
+
+    def _attend(self) -> grpc.RpcError | None:
+        outgoing = self._outgoing = queue.SimpleQueue()
+        try:
+            with open_channel(self._identity.credential, self._lease) as channel:
+                for message in FederationStub(channel).Attend(self._heartbeats(outgoing)):
+                    if message.HasField("renewal"):
+                        self._identity.renew(message.renewal.chain)
+                    elif self._run_info is not None:
+                        self.directives.post(self._run_info, message)
+                    elif message.run_info.lease_seconds != self._lease:
+                        self._lease = message.run_info.lease_seconds
+                        break  # to connect again, with pings to suit it
+                    else:
+                        self._greet(message.run_info)
+        except grpc.RpcError as error:
+            return error
+        finally:
+            outgoing.put(None)
+        return None
+
+    def _greet(self, run_info: pb.RunInfo) -> None:
+        self._run_info = run_info
+        log.info("connected as %s", run_info.site.name)
+        self._outgoing.put(self._heartbeat())
+
+    def _consider(self, error: grpc.RpcError, diagnosis: Diagnosis | None) -> None:
+        """Raises if trying again is pointless."""
+        if self._permanent.count(error):
+            return
+        if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+            if not self._identity.enrol_again():
+                raise FedstrideError(f"Refused: {error.details()}. Ask for a new invitation.")
+        elif error.code() == grpc.StatusCode.ABORTED:
+            # Once may be this process's own earlier stream, delayed on its way.
+            self._takeovers.append(time.monotonic())
+            if len(self._takeovers) == 3 and self._takeovers[-1] - self._takeovers[0] < 60:
+                raise FedstrideError(
+                    "Another worker is running with a copy of this identity. Give each worker its "
+                    "own invitation and state folder."
+                )
+        elif diagnosis and diagnosis.after_failure(self._identity.credential).is_credential:
+            self._identity.enrol_again()
+
+    def _heartbeats(
+        self, outgoing: "queue.SimpleQueue[pb.Heartbeat | None]"
+    ) -> Iterator[pb.Heartbeat]:
+        while True:
+            try:
+                heartbeat = outgoing.get(timeout=min(self._lease, 60) / BEATS_PER_LEASE)
+            except queue.Empty:
+                heartbeat = self._heartbeat()
+            if heartbeat is None:
+                return
+            yield heartbeat
+
+    def _heartbeat(self) -> pb.Heartbeat:
+        return pb.Heartbeat(ready=self._run_info is not None and self._prepared == self._run_info)

@@ -1,0 +1,148 @@
+"""Downloads and uploads that outlast a broken link, and resume where it broke."""
+
+import queue
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import grpc
+
+from fedstride.common import limits
+from fedstride.common.errors import SharedError
+from fedstride.common.logs import log
+from fedstride.common.storage.blobs import Blob, Bytes, Hasher, regroup
+from fedstride.common.transport.grpc_io import SERVICE, frame, reader
+from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.rpc.channel import TRIES, PermanentErrors, open_channel, pause_after
+from fedstride.worker.rpc.directives import Directive
+from fedstride.worker.rpc.identity import Identity
+from fedstride.worker.storage.outbox import Payload
+from fedstride.worker.storage.store import GlobalStore
+
+Result = TypeVar("Result")
+
+
+class _Cut(Exception):
+    """The stream ended before its closing message."""
+
+
+class _Stub:
+    """The generated stub's two transfer methods, with chunks that are framed by hand."""
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.Download = channel.unary_stream(
+            f"/{SERVICE}/Download", pb.DownloadRequest.SerializeToString, reader(pb.DownloadPart)
+        )
+        self.Upload: grpc.StreamStreamMultiCallable[bytes, pb.UploadReply] = channel.stream_stream(
+            f"/{SERVICE}/Upload", None, pb.UploadReply.FromString
+        )
+
+
+class Transfers:
+    """They have their own connection, so that no heartbeat queues behind a model."""
+
+    def __init__(self, identity: Identity, store: GlobalStore) -> None:
+        self._identity, self._store = identity, store
+        self._channel: grpc.Channel | None = None
+        self._stub: _Stub | None = None
+
+    def download(self, blob: Blob, directive: Directive) -> Path:
+        if directive.inline_blob and Blob.of([directive.inline_blob]) == blob:
+            return self._store.obtain(blob, lambda offset: [directive.inline_blob[offset:]])
+
+        def attempt(stub: _Stub) -> Path:
+            return self._store.obtain(blob, partial(_chunks_from, stub, blob, directive))
+
+        return self._persist("A download", attempt, directive)
+
+    def upload(self, payload: Payload, directive: Directive) -> pb.Verdict:
+        for _ in range(TRIES):
+            verdict = self._persist(
+                "An upload", partial(self._offer, payload, directive), directive
+            )
+            if verdict.outcome != pb.Verdict.RESEND:
+                break
+        else:
+            raise SharedError(
+                f"The update arrived damaged {TRIES} times. Check this host's memory and disk, "
+                "and the coordinator's."
+            )
+        # The coordinator's gRPC keeps up to a megabyte for each connection that has uploaded.
+        if directive.run_info.site.count > limits.TRANSFERS:
+            self.close()
+        return verdict
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = self._stub = None
+
+    def _offer(self, payload: Payload, directive: Directive, stub: _Stub) -> pb.Verdict:
+        grants: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        if payload.tensors and directive.message.assignment.granted:
+            payload.update.granted = True
+            grants.put(0)
+        call = stub.Upload(_parts(payload, grants.get, self._store.durable))
+        directive.on_withdrawal(call.cancel)
+        try:
+            for reply in call:
+                if reply.HasField("verdict"):
+                    return reply.verdict
+                grants.put(reply.grant)
+        finally:
+            grants.put(None)
+            call.cancel()
+            self._store.durable.result()
+        raise _Cut
+
+    def _persist(
+        self, call: str, attempt: Callable[[_Stub], Result], directive: Directive
+    ) -> Result:
+        """Outlasts a broken link, until the link's thread or the coordinator ends the directive."""
+        permanent, failures = PermanentErrors(call), 0
+        while True:
+            if not self._stub:
+                # On a slow link a ping waits behind the chunks, so each failure buys patience.
+                patience = directive.run_info.lease_seconds * 2 ** min(failures, 4)
+                self._channel = open_channel(self._identity.credential, patience)
+                self._stub = _Stub(self._channel)
+            try:
+                return attempt(self._stub)
+            except (grpc.RpcError, _Cut) as error:
+                directive.check()
+                permanent.count(error)
+                self.close()
+            directive.pause(pause_after(failures := failures + 1))
+            if failures == 3:
+                log.warning("a transfer broke; it will resume when the link is back")
+
+
+def _chunks_from(stub: _Stub, blob: Blob, directive: Directive, offset: int) -> Iterator[Bytes]:
+    call = stub.Download(pb.DownloadRequest(digest=blob.digest, offset=offset))
+    directive.on_withdrawal(call.cancel)
+    for part in call:
+        if not isinstance(part, memoryview):
+            return
+        yield part
+    raise _Cut
+
+
+def _parts(
+    payload: Payload, granted: Callable[[], int | None], durable: Future[None]
+) -> Iterator[bytes]:
+    """Runs on a thread of gRPC's."""
+    if not payload.tensors and durable.exception():
+        return
+    yield pb.UploadPart(update=payload.update).SerializeToString()
+    if (offset := granted()) is None:
+        return
+    hasher = Hasher()
+    for pieces in regroup(payload.tensors):
+        part = frame(pieces)
+        hasher.add(memoryview(part)[-sum(map(len, pieces)) :])
+        if hasher.size > offset:
+            yield part
+    if not durable.exception():  # this update may make its global the anchor
+        yield pb.UploadPart(closing=hasher.blob().to_proto()).SerializeToString()

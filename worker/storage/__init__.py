@@ -1,0 +1,1 @@
+"""The globals, site state and updates on a worker's disk."""

@@ -1,0 +1,130 @@
+"""Keeps globals and site state on a worker's disk, and finds those that an assignment names.
+
+Each is named by its digest, so one from another run or an abandoned round is never mistaken
+for the one that an assignment names.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+from fedstride.common.errors import SharedError
+from fedstride.common.logs import log
+from fedstride.common.storage import files
+from fedstride.common.storage.blobs import Blob, Bytes, save
+from fedstride.common.storage.partial_file import PartialFile, SpareFiles
+from fedstride.common.tensors.compression import Codec
+from fedstride.common.tensors.packing import Packing
+from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.training.hooks import Inputs
+
+
+class GlobalStore:
+    def __init__(self, folder: Path) -> None:
+        self._folder = files.make_folder(folder)
+        self._spares = SpareFiles()
+        self._mismatched: Blob | None = None
+        self.durable: Future[None] = files.in_background(lambda: None)
+        """Done when all that was obtained is on the disk; training need not wait for that."""
+
+    def path(self, blob: Blob) -> Path:
+        return self._folder / blob.digest
+
+    def find(self, blob: Blob, beside: Blob | None = None) -> Path | None:
+        """Only if it is whole."""
+        path = self._folder / (_prefix(beside) + blob.digest)
+        return path if blob.is_at(path) else None
+
+    def put(self, pieces: Iterable[Bytes], beside: Blob | None = None) -> Blob:
+        """What is put `beside` a global is kept for as long as that global is."""
+        return save(self._folder, pieces, _prefix(beside))
+
+    def obtain(self, blob: Blob, download: Callable[[int], Iterable[Bytes]]) -> Path:
+        """`download` gives the chunks from an offset. What it gave before it raised is kept."""
+        path = self.path(blob)
+        is_whole = blob.is_at(path)
+        while not is_whole:
+            is_whole = self._complete(path.with_suffix(".part"), blob, download)
+        self.durable.result()
+        self.durable = files.in_background(lambda: files.sync(path, self._folder))
+        return path
+
+    def keep_only(self, blobs: Iterable[Blob]) -> None:
+        self.durable.result()
+        digests = {blob.digest for blob in blobs}
+        self._spares.restock(path for path in self._folder.iterdir() if path.stem not in digests)
+
+    def _complete(self, part: Path, blob: Blob, download: Callable[[int], Iterable[Bytes]]) -> bool:
+        incoming, flusher = PartialFile(part, blob.size, self._spares), files.Flusher(part)
+        try:
+            for chunk in download(incoming.resumed_at):
+                incoming.add(chunk)
+                flusher.note(len(chunk))
+                if incoming.hasher.size > blob.size:
+                    break
+        finally:
+            incoming.settle()
+            flusher.wait()
+        if incoming.hasher.blob() == blob:
+            part.replace(part.with_suffix(""))
+            self._mismatched = None
+            return True
+        part.unlink()
+        # The first time, the damage may lie in what an earlier process had left on this disk.
+        if not incoming.resumed_at or self._mismatched == blob:
+            raise SharedError(
+                "The global that the coordinator sent does not match its digest. Restart the "
+                "coordinator, which will check its own copy."
+            )
+        self._mismatched = blob
+        return False
+
+
+def _prefix(beside: Blob | None) -> str:
+    return f"{beside.digest}." if beside else ""
+
+
+class InputFiles:
+    def __init__(
+        self, store: GlobalStore, assignment: pb.Assignment, download: Callable[[Blob], Path]
+    ) -> None:
+        self._store, self._assignment, self._download = store, assignment, download
+        self._start = Blob.from_proto(assignment.start)
+        self._anchor = Blob.if_named(assignment.anchor.blob)
+
+    def gather(self, packing: Packing, frozen: Blob) -> Inputs:
+        """Before training, what no assignment can name any more is deleted."""
+        steps, shared = self._assignment.steps, Blob.if_named(self._assignment.shared)
+        rebuilt = self._rebuild(packing, self._start, steps) if steps else None
+        if not self._assignment.train:  # a round may still be open, and need all that is here
+            return Inputs(rebuilt or self._download(self._start))
+        self._store.keep_only(filter(None, [self._start, self._anchor, frozen, shared]))
+        start, carried = rebuilt or self._download(self._start), self._assignment.anchor
+        state = {name: self._held(name, blob, self._anchor) for name, blob in carried.state.items()}
+        return Inputs(
+            start,
+            self._held("anchor", carried.blob, None),
+            self._download(shared) if shared else None,
+            {name: path for name, path in state.items() if path},
+        )
+
+    def save(self, pieces: Iterable[Bytes]) -> Blob:
+        return self._store.put(pieces, beside=self._start)
+
+    def _held(self, what: str, named: pb.Blob, beside: Blob | None) -> Path | None:
+        if not (blob := Blob.if_named(named)):
+            return None
+        if not (path := self._store.find(blob, beside)):
+            number = self._assignment.round_id.round
+            log.warning("the %s is damaged or missing, so round %d does without", what, number)
+        return path
+
+    def _rebuild(self, packing: Packing, wanted: Blob, steps: Sequence[pb.Step]) -> Path | None:
+        """From the newest global held. The steps on offer are smaller than a whole one."""
+        if (path := self._store.find(wanted)) or not steps:
+            return path
+        last = steps[-1]
+        if base := self._rebuild(packing, Blob.from_proto(last.base), steps[:-1]):
+            difference = self._download(Blob.from_proto(last.difference))
+            self._store.put(Codec(packing, last.bits).apply(base, difference))
+        return self._store.find(wanted)

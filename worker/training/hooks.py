@@ -1,0 +1,149 @@
+"""Applies the job's algorithm around the steps of a local loop, whoever runs that loop."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedstride.common.algorithm import Algorithm, LocalRound, widened
+from fedstride.common.errors import SharedError
+from fedstride.common.storage.blobs import Bytes, map_file
+from fedstride.common.training.weights import Weights, as_bytes, unpack
+from fedstride.proto import federation_pb2 as pb
+
+_requires_grad = attrgetter("requires_grad")
+
+
+class Inputs(NamedTuple):
+    """The files that an assignment names, as far as this worker has them."""
+
+    start: Path
+    anchor: Path | None = None
+    shared: Path | None = None
+    state: Mapping[str, Path] = {}
+    """What the site has carried from its last round that counted, by name."""
+
+    def paths(self) -> list[Path]:
+        return [*filter(None, (self.start, self.anchor, self.shared)), *self.state.values()]
+
+    def moved(self, move: Callable[[Path], Path]) -> "Inputs":
+        """The same files, in another place."""
+        anchor, shared = (move(path) if path else None for path in (self.anchor, self.shared))
+        state = {name: move(path) for name, path in self.state.items()}
+        return Inputs(move(self.start), anchor, shared, state)
+
+
+def scale_rates(optimizer: Any, pace: float) -> list[tuple[dict[str, Any], Any]]:
+    """Multiplies its learning rates. Returns each group that it changed, with its own rate."""
+    if pace == 1:
+        return []
+    changed = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr")]
+    for group, rate in changed:
+        group["lr"] = rate * pace
+    return changed
+
+
+class AlgorithmHooks:
+    """Call `begin`, the two hooks around each step of the optimiser, and then `finish`."""
+
+    def __init__(self, weights: Weights, new_algorithm: Callable[[], Algorithm], lr: float) -> None:
+        self._weights, self._new_algorithm, self._lr = weights, new_algorithm, lr
+        # By address, so that a parameter that is a transposed view of another moves once.
+        tied: dict[tuple[int, int], list[str]] = {}
+        names: dict[tuple[int, int], str] = {}
+        for spec in weights.manifest.tensors:
+            own = weights.own.by_name[spec.name]
+            if spec.role == "trainable" and own.role != "buffer" and spec.size:
+                place = weights[spec.name].data_ptr(), spec.size
+                names[place] = spec.name
+                tied.setdefault(place, []).extend(own.names)
+        self._names, self._ties = list(names.values()), list(tied.values())
+        self._masked: set[str] = self._not_finite()
+        self._has_begun = False
+
+    @torch.no_grad()
+    def begin(self, assignment: pb.Assignment, inputs: Inputs, steps: int) -> None:
+        self._algorithm = self._new_algorithm()
+        if not self._algorithm.anchored:
+            inputs = inputs._replace(anchor=None)
+        number, parameters = (
+            assignment.round_id.round,
+            [self._weights[name] for name in self._names],
+        )
+        if not self._has_begun:  # no later global gains an infinity
+            self._masked, self._has_begun = self._masked | self._not_finite(), True
+        self._local = LocalRound(
+            number=number,
+            steps=steps,
+            lr=self._lr,
+            gap=number - assignment.anchor.round if assignment.anchor.round else 0,
+            numbers=dict(assignment.numbers),
+            parameters=parameters,
+            masked=[name in self._masked for name in self._names],
+            read=partial(self._read, inputs),
+        )
+        self._watched = list(self._weights.model.parameters())
+        self._flags: list[bool] = []
+        self._follow_freezing()
+        self.corrects = type(self._algorithm).before_step is not Algorithm.before_step
+        self._algorithm.begin(self._local)
+        self.pace = self._local.pace
+
+    def before_step(self) -> None:
+        if self.corrects:
+            self._follow_freezing()
+            with torch.set_grad_enabled(False):
+                self._algorithm.before_step(self._local)
+
+    def after_step(self) -> None:
+        self._follow_freezing()
+        with torch.set_grad_enabled(False):  # no_grad, at half its cost
+            self._algorithm.after_step(self._local)
+
+    @torch.no_grad()
+    def finish(self) -> list[Bytes]:
+        """The bytes of the worker's next memory; none if the algorithm keeps none."""
+        self._follow_freezing()
+        tensors = self._algorithm.finish(self._local)
+        del self._algorithm, self._local  # they hold copies of the model
+        if tensors is None:
+            return []
+        given = dict(zip(self._names, tensors, strict=True))
+        pieces: list[Bytes] = []
+        for spec in self._weights.manifest.moving.wide.tensors:
+            like = widened(self._weights[spec.name])
+            tensor = given.get(spec.name, like).to("cpu", like.dtype).reshape(spec.shape)
+            pieces.append(as_bytes(tensor))
+        return pieces
+
+    def _follow_freezing(self) -> None:
+        """Tells the algorithm which parameters are frozen, whenever that changes."""
+        if (flags := list(map(_requires_grad, self._watched))) == self._flags:
+            return
+        self._flags, weights = flags, self._weights
+        for spec in weights.manifest.frozen.tensors:
+            if any(weights[name].requires_grad for name in spec.names):
+                raise SharedError(
+                    f"The parameter {spec.name} was unfrozen, but the run began with it frozen, so "
+                    "it does not travel. Start a new run with it trainable in the task's model(), "
+                    "or in the model given to save_weights, and freeze it in the training code."
+                )
+        self._local.frozen = frozenset(
+            index
+            for index, names in enumerate(self._ties)
+            if not any(weights[name].requires_grad for name in names)
+        )
+
+    def _not_finite(self) -> set[str]:
+        return {name for name in self._names if not widened(self._weights[name]).isfinite().all()}
+
+    def _read(self, inputs: Inputs, which: str) -> list[Tensor] | None:
+        if not (path := inputs.state.get(which) if which == "memory" else getattr(inputs, which)):
+            return None
+        moving = self._weights.manifest.moving
+        tensors = unpack(moving if which in ("start", "anchor") else moving.wide, map_file(path))
+        return [tensors[name].to(self._weights[name].device) for name in self._names]

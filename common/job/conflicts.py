@@ -1,59 +1,118 @@
-"""Settings that are each sound, and cannot work together, or do nothing beside the others."""
+"""Refuses settings that cannot work together, or that do nothing beside the others.
 
-from typing import TYPE_CHECKING
+Each aggregator, update filter or other feature says what it needs, and what it rules out for the
+rest. The combinations that are refused follow from that.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from fedstride.common import limits
 
 if TYPE_CHECKING:
     from fedstride.common.job.schema import Job
 
-MASKS, PER_SITE = "privacy.secure_aggregation", "privacy.per_site"
-PER_EXAMPLE, COMPRESSION = "privacy.per_example", "transport.compression"
-ROBUST = "a median, trimmed mean or norm bound"
-ALONE, CROWD = "a round or quorum of 1", f"over {limits.MASKED_WORKERS} workers a round"
-SAMPLED = "privacy.per_site with workers.per_round"
-CAP = "algorithm.max_share"
+MASKS, PER_SITE, CAP = "privacy.secure_aggregation", "privacy.per_site", "algorithm.max_share"
 
-CONFLICTS = [
-    (MASKS, ROBUST, "those need the single updates, which masks hide"),
-    (MASKS, CAP, "a dropout would change the shares, and two sums could be told apart"),
-    (MASKS, COMPRESSION, "masked numbers do not compress"),
-    (MASKS, ALONE, "a sum of one hides nothing"),
-    (MASKS, CROWD, "each needs a mask for every other; set workers.per_round"),
-    (MASKS, SAMPLED, "the secret draw may choose too few to open a sum"),
-    (PER_SITE, ROBUST, "its noise is sized for a mean, and its clip is a norm bound already"),
-    (SAMPLED, "workers.quorum", "the secret draw chooses any number of sites"),
-    (PER_EXAMPLE, "weights", "the worker itself must run the loop, so name a task"),
-    ("scaffold", MASKS, "its control is made from the single updates, which masks hide"),
-    ("scaffold", PER_SITE, "no noise covers its control"),
-    ("scaffold", PER_EXAMPLE, "it needs each site's number of steps, which is withheld"),
-    ("scaffold", ROBUST, "a bad site would reach its control in full"),
-    ("scaffold", CAP, "a large site would reach its control in full"),
-    ("scaffold", "local.lr = 0", "it divides by that rate"),
+# What a feature can need.
+SINGLE_UPDATES = "the single updates"
+WHOLE_UPDATES = "each update in full for its control"
+PLAIN_NUMBERS = "the numbers as they are"
+MEAN = "a plain mean"
+FIXED_SHARES = "shares that follow the sites' sizes"
+SEVERAL = "two or more updates in every round"
+FEW = f"at most {limits.MASKED_WORKERS} workers a round"
+KNOWN_SIZE = "rounds of a known size"
+TASK = "a loop that the worker itself runs"
+STEPS = "each site's number of steps"
+RATE = "a learning rate"
+
+
+class Feature(NamedTuple):
+    name: str
+    is_used: Callable[["Job"], object]
+    needs: Sequence[str] = ()
+    rules_out: Mapping[str, str] = {}
+    """Each need that it cannot meet, with the reason."""
+
+
+FEATURES = [
+    Feature(
+        MASKS,
+        lambda job: job.privacy.secure_aggregation,
+        [FIXED_SHARES, SEVERAL, FEW],
+        {SINGLE_UPDATES: "which masks hide", PLAIN_NUMBERS: "and masked numbers do not compress"},
+    ),
+    Feature(
+        PER_SITE,
+        lambda job: job.privacy.per_site,
+        [MEAN],
+        {WHOLE_UPDATES: "and no noise covers that"},
+    ),
+    Feature(
+        "privacy.per_example",
+        lambda job: job.privacy.per_example,
+        [TASK],
+        {STEPS: "which is withheld"},
+    ),
+    Feature(
+        "a median, trimmed mean or norm bound",
+        lambda job: job.algorithm.is_robust,
+        [SINGLE_UPDATES],
+        {
+            MEAN: "since its noise is sized for a mean, and its clip is a norm bound already",
+            WHOLE_UPDATES: "which a bad site would reach unchecked",
+        },
+    ),
+    Feature(
+        CAP,
+        lambda job: job.algorithm.max_share,
+        rules_out={
+            FIXED_SHARES: "or a dropout would change the shares, and two sums could be told apart",
+            WHOLE_UPDATES: "which a large site would reach unchecked",
+        },
+    ),
+    Feature(
+        "transport.compression", lambda job: job.transport.compression != "none", [PLAIN_NUMBERS]
+    ),
+    Feature(
+        "scaffold",
+        lambda job: job.algorithm.name == "scaffold",
+        [SINGLE_UPDATES, WHOLE_UPDATES, STEPS, RATE],
+    ),
+    Feature("workers.quorum", lambda job: job.workers.quorum, [KNOWN_SIZE]),
+    Feature(
+        f"{PER_SITE} with workers.per_round",
+        lambda job: job.privacy.per_site and job.workers.chosen < job.workers.count,
+        rules_out={
+            SEVERAL: "and the secret draw may choose too few to open a sum",
+            KNOWN_SIZE: "and the secret draw chooses any number of sites",
+        },
+    ),
+    Feature(
+        "a round or quorum of 1",
+        lambda job: 1 in (job.workers.chosen, job.workers.quorum),
+        rules_out={SEVERAL: "since a sum of one hides nothing"},
+    ),
+    Feature(
+        f"over {limits.MASKED_WORKERS} workers a round",
+        lambda job: job.workers.chosen > limits.MASKED_WORKERS,
+        rules_out={FEW: "since each has a mask for every other; set workers.per_round"},
+    ),
+    Feature("weights", lambda job: job.weights, rules_out={TASK: "so name a task"}),
+    Feature("local.lr = 0", lambda job: not job.local.lr, rules_out={RATE: "to divide by"}),
 ]
 
 
 def refuse_conflicts(job: "Job") -> None:
-    algorithm, privacy, workers = job.algorithm, job.privacy, job.workers
-    chosen = workers.chosen
-    has = {
-        MASKS: privacy.secure_aggregation,
-        PER_SITE: privacy.per_site,
-        PER_EXAMPLE: privacy.per_example,
-        COMPRESSION: job.transport.compression != "none",
-        ROBUST: algorithm.is_robust,
-        ALONE: 1 in (chosen, workers.quorum),
-        CROWD: chosen > limits.MASKED_WORKERS,
-        SAMPLED: privacy.per_site and chosen < workers.count,
-        CAP: algorithm.max_share,
-        "local.lr = 0": not job.local.lr,
-        "scaffold": algorithm.name == "scaffold",
-        "weights": job.weights,
-        "workers.quorum": workers.quorum,
-    }
-    for first, second, reason in CONFLICTS:
-        if has[first] and has[second]:
-            raise ValueError(f"{first} cannot be combined with {second}: {reason}")
+    algorithm, chosen = job.algorithm, job.workers.chosen
+    used = [feature for feature in FEATURES if feature.is_used(job)]
+    for name, need in ((feature.name, need) for feature in used for need in feature.needs):
+        for other in used:
+            if reason := other.rules_out.get(need):
+                raise ValueError(
+                    f"{name} cannot be combined with {other.name}: it needs {need}, {reason}"
+                )
     if (algorithm.max_share or 1) * chosen < 1 - 1e-9:
         raise ValueError(
             f"{CAP} must be at least 1/{chosen} with {chosen} workers a round, or their shares "

@@ -11,8 +11,8 @@ import numpy as np
 
 from fedstride.common.errors import SharedError
 from fedstride.common.storage.blobs import Bytes
-from fedstride.common.tensors.dtypes import Array, is_floating, widen
-from fedstride.common.tensors.packing import Packing, Span
+from fedstride.common.tensors.dtypes import Array, is_floating, narrow, widen
+from fedstride.common.tensors.packing import ITEM_SIZES, Packing, Span
 
 Key = TypeVar("Key")
 Lengths: TypeAlias = dict[str, float]
@@ -29,6 +29,29 @@ def move_of(span: Span, start: Path, piece: Bytes) -> Array:
     if not np.isfinite(move).all():
         move[~np.isfinite(before)] = 0
     return move
+
+
+def moved(span: Span, start: Path, move: Array) -> Bytes:
+    """The global after this move. A flag that any site raised is raised."""
+    before = span.values(start)
+    if span.dtype == "bool":
+        return narrow(before + move > 1e-11, span.dtype)
+    if not is_floating(span.dtype):
+        return narrow(before + np.rint(move).astype(np.int64).astype(before.dtype), span.dtype)
+    with np.errstate(all="ignore"):
+        back = np.subtract(0, move, out=move)  # so that no move leaves -0.0 as it is
+        after = np.subtract(before, back, out=back).astype(before.dtype, copy=False)
+    return narrow_beside_infinities(after, span, start)
+
+
+def narrow_beside_infinities(values: Array, span: Span, start: Path) -> Bytes:
+    """Where a value is not finite, the global's own bits stay: rounding would not keep a NaN's."""
+    if (finite := np.isfinite(values)).all():
+        return narrow(values, span.dtype)
+    bits = f"u{min(ITEM_SIZES[span.dtype], values.itemsize)}"
+    result = np.frombuffer(narrow(values, span.dtype), bits)
+    result[~finite] = np.frombuffer(span.read(start), bits)[~finite]
+    return result.view(np.uint8).data
 
 
 def require_moves(packing: Packing, start: Path, update: Iterable[Bytes]) -> None:

@@ -13,12 +13,10 @@ from fedstride.common.errors import FedstrideError, users_code
 from fedstride.common.job.schema import Job
 from fedstride.common.storage.blobs import Blob, Bytes, Draft
 from fedstride.common.tensors.compression import Codec
-from fedstride.common.tensors.deltas import find_unmoved, restore
+from fedstride.common.tensors.deltas import find_unmoved, narrow_beside_infinities, restore
 from fedstride.common.tensors.dtypes import Array, is_floating, narrow, widen
 from fedstride.common.tensors.packing import Packing, Span
 from fedstride.common.training.loading import imported_algorithm
-from fedstride.coordinator.aggregation.aggregators import Aggregate
-from fedstride.coordinator.aggregation.mean import narrow_beside_infinities
 from fedstride.coordinator.run.actions import Diverged, NextGlobal
 from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, RunState, Step
 from fedstride.coordinator.run.store import RunStore
@@ -36,9 +34,11 @@ class GlobalUpdater:
         self.anchored = algorithm.anchored
         self._averages = algorithm.averages if chosen is None else chosen
 
-    def follow(self, aggregate: Aggregate) -> NextGlobal:
+    def next_global(
+        self, closing: GlobalRound, mean: Iterable[Bytes], updates: Sequence[Path] | None
+    ) -> NextGlobal:
+        """`mean` has a piece for each block. The algorithm may read the `updates`, if given."""
         store, head, carried = self._store, self._state.model.head, self._state.algorithm
-        closing, mean, updates = aggregate
         algorithm = self._new_algorithm()
         algorithm.numbers = dict(carried.numbers)
         with ExitStack() as stack:

@@ -56,7 +56,7 @@ class Spooled:
     number: int
     shares: Mapping[int, float]
     """Each one's part of the mean, by its site's index and in that order."""
-    residue: Sequence[Mask] | None
+    residue: Sequence[Mask]
     """Under secure aggregation, the masks that cancel those left in the sum."""
 
 

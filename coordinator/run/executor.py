@@ -1,13 +1,17 @@
 """Opens a run, and carries out the actions of its state machine on the disk."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from fedstride.common.job.schema import Job
+from fedstride.common.storage.blobs import Blob, Bytes
 from fedstride.common.training.devices import DeviceChoice
 from fedstride.common.training.loading import import_algorithm
 from fedstride.common.training.task import overrides
-from fedstride.coordinator.aggregation.aggregators import Aggregation
+from fedstride.coordinator.aggregation.aggregator import Contribution, Updates
 from fedstride.coordinator.aggregation.next_global import GlobalUpdater
+from fedstride.coordinator.aggregation.noised import NoisedMean
+from fedstride.coordinator.aggregation.registry import aggregator_for
 from fedstride.coordinator.aggregation.spool import Spool
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.rounds.assignments import Assignments
@@ -30,10 +34,9 @@ class Executor:
         import_algorithm(job.algorithm.name, files)
         store = self.store = RunStore(folder)
         state, manifest = open_state(store, job, weights), weights.manifest
-        self._state = state
+        self._job, self._state, self._packing = job, state, manifest.moving
         self.updater = GlobalUpdater(job, store, state, manifest.moving)
         self.spool = Spool(store, state, manifest.moving, job)
-        self._aggregation = Aggregation(job, store, state, self.spool, manifest.moving)
         self._holdout = None if task is None else Holdout.of(task, weights, job, device)
         refuse_blindness(job, state, manifest, has_holdout=bool(self._holdout))
         self._saver = Saver(task, weights, store) if task and overrides(task, "save") else None
@@ -58,7 +61,8 @@ class Executor:
             case actions.Unmask(secure_sum):
                 return secure_sum.open()
             case actions.AddNoise(updates, deviation):
-                return self.store.put(self._aggregation.noised(updates, deviation))
+                noised = NoisedMean(self._job, self._spooled(updates), deviation)
+                return self.store.put(noised.blocks())
             case actions.Aggregate():
                 return self._aggregate(action)
             case actions.Publish():
@@ -66,12 +70,30 @@ class Executor:
         return None
 
     def _aggregate(self, action: actions.Aggregate) -> actions.NextGlobal | actions.Diverged:
+        mean: Iterable[Bytes]
+        if isinstance(source := action.updates, Blob):
+            mean, paths = (
+                (span.read(self.store.path(source)) for span in self._packing.blocks),
+                None,
+            )
+        else:
+            aggregator = aggregator_for(self._job, self._spooled(source))
+            mean, paths = (
+                aggregator.blocks(),
+                aggregator.paths if aggregator.shows_updates else None,
+            )
         try:
-            following = self.updater.follow(self._aggregation.of(action))
+            following = self.updater.next_global(action.closing, mean, paths)
         except actions.Diverged as alarm:
             return alarm
         self._score(following.checkpoint)
         return following
+
+    def _spooled(self, updates: actions.Spooled) -> Updates:
+        number, shares = updates.number, updates.shares.items()
+        spooled = [Contribution(self.spool.path(number, index), share) for index, share in shares]
+        start = self.store.path(self._state.model.head.blob)
+        return Updates(self._packing, start, spooled, updates.residue)
 
     def _publish(self, action: actions.Publish) -> None:
         self.spool.empty()

@@ -232,7 +232,7 @@ class Run:
         examples = {name: round_.reports[name].examples for name in peers}
         parts = shares(examples, self.job.algorithm.max_share) if trained else {}
         by_index = {self._members[name]: parts[name] for name in trained}
-        return Spooled(round_.number, by_index, round_.residue if is_masked else None)
+        return Spooled(round_.number, by_index, round_.residue)
 
     def _closing(self, number: int, trained: Mapping[str, pb.Update]) -> GlobalRound:
         members = self.state.members.sites

@@ -14,7 +14,7 @@ COORDINATOR_KILLS = {
     "amid an upload": die("after", "coordinator.aggregation.spool:SpoolWriter.add", 8),
     "before a verdict": die("after", "coordinator.rounds.round:Round.accept", 3),
     "with every update in": die("before", "coordinator.run.run:Run._close", 2),
-    "amid the sum": die("after", "coordinator.aggregation.mean:_mean", 5),
+    "amid the sum": die("after", "coordinator.aggregation.mean:Mean._mean", 5),
     "before the commit": die("before", f"{STORE}.commit", 4),
     "between commit and metrics": die("before", f"{STORE}._complete_history", 5),
     "after the metrics": die("after", f"{STORE}._complete_history", 5),

@@ -108,7 +108,7 @@ class HeavyBall(fedstride.Algorithm):
     keeps = ("velocity",)
 
     def combine(self, block):
-        block.kept["velocity"] += block.mean - block.start - block.kept["velocity"] / 2
+        block.kept["velocity"] += block.mean - block.start - block.kept["velocity"] / 4
         return block.start + block.kept["velocity"]
 
 KEYS |= dict(state="state", rounds=3, algorithm=HeavyBall)
@@ -121,8 +121,8 @@ KEYS |= dict(state="state", rounds=3, algorithm=HeavyBall)
             started.extend(psutil.Process(notebook.kernel.provisioner.pid).children(True))
             notebook.kernel.interrupt_kernel()
 
-    # The means are 2, 3 and 4, the velocities 2, 2 and 1, and so w is 2, 4 and 5.
-    reply = notebook.execute('fedstride.run(Pull, options={"pause_at": 5}, **KEYS)', interrupt)
+    # The means are 2, 3 and 4.25, the velocities 2, 2.5 and 1.625, and so w is 2, 4.5 and 6.125.
+    reply = notebook.execute('fedstride.run(Pull, options={"pause_at": 4.5}, **KEYS)', interrupt)
     assert reply["ename"] == "KeyboardInterrupt"
     assert len(started) >= 4 and not scratch()  # the command, its coordinator and two workers
     wait_for(lambda: not alive(started))
@@ -130,7 +130,7 @@ KEYS |= dict(state="state", rounds=3, algorithm=HeavyBall)
     notebook.execute("model, history = fedstride.run(Pull, **KEYS)")
     assert "resuming after round 2" in notebook.shown
     notebook.execute('print(model["w"].item(), [line["holdout"]["loss"] for line in history])')
-    assert notebook.shown == "5.0 [2.0, 0.0, 0.5]\n"
+    assert notebook.shown == "6.125 [2.0, 0.125, 2.2578125]\n"
     assert not list(Path("state").rglob("*.pickle"))
 
     faulty = """

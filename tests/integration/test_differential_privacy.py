@@ -124,7 +124,7 @@ def test_a_report_keeps_earlier_draws_secret_once_the_job_takes_every_site(fed):
 
 def test_the_budget_outlasts_a_crash_a_rollback_and_more_rounds(fed):
     fed.job("Flat", 4, 2, privacy={"per_site.epsilon": 2}, **FEDAVG)
-    crash = die("before", "coordinator.aggregation.next_global:GlobalUpdater.follow", 2)
+    crash = die("before", "coordinator.aggregation.next_global:GlobalUpdater.next_global", 2)
     assert fed.simulate("--processes=1", setup=crash).wait() == -signal.SIGKILL
     drawn = json.loads((fed.state / "run.json").read_text())["privacy"]["release"]
     crash = die("after", "coordinator.run.store:RunStore.record", 3)

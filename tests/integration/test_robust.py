@@ -3,11 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedstride.common.job.schema import AlgorithmSettings
+from fedstride.common.job.schema import Job
 from fedstride.common.tensors.deltas import shares
 from fedstride.common.tensors.packing import Packing, TensorSpec
 from fedstride.coordinator.aggregation import robust
-from fedstride.coordinator.aggregation.mean import Contribution
+from fedstride.coordinator.aggregation.aggregator import Contribution, Updates
+from fedstride.coordinator.aggregation.registry import aggregator_for
 
 # One step at rate 1 takes each site to its target. The last is bad, and claims most examples.
 SITES = {"targets": [1, 2, 4, 9, -1000], "sizes": [1, 1, 1, 1, 16]}
@@ -21,7 +22,6 @@ SITES = {"targets": [1, 2, 4, 9, -1000], "sizes": [1, 1, 1, 1, 16]}
         ({"aggregate": "Trimmed_Mean", "trim": 0.01}, 7 / 3),
         ({"norm_bound": 3}, (1 + 2 + 3 + 3 - 16 * 3) / 20),
         ({"norm_bound": "median", "max_share": 0.2}, (1 + 2 + 4 + 4 - 4) / 5),
-        ({"max_share": 0.4, "norm_bound": 1000}, 0.15 * 16 - 400),
         ({"aggregate": "median", "norm_bound": 1.5}, 1.5),
     ],
 )
@@ -29,6 +29,13 @@ def test_by_hand(fed, algorithm, expected):
     fed.job("Line", 1, 5, options=SITES, local={"lr": 1}, algorithm=algorithm)
     fed.simulate("--processes=1").succeeds()
     assert fed.model()["w"].item() == pytest.approx(expected, abs=1e-12)
+
+
+def test_a_cap_on_shares_by_hand(fed):
+    options = SITES | {"targets": [1, 2, 4, 9, -10]}
+    fed.job("Line", 1, 5, options=options, local={"lr": 1}, algorithm={"max_share": 0.4})
+    fed.simulate("--processes=1").succeeds()
+    assert fed.model()["w"].item() == pytest.approx(0.15 * 16 - 4, abs=1e-12)
 
 
 @pytest.mark.parametrize("name", ["fedavg", "stride"])
@@ -67,8 +74,9 @@ def test_huge_values_and_counters_do_not_get_through_at_any_stretch(
         )
     updates = [Contribution(tmp_path / str(index), 0.2) for index in range(1, 6)]
     bound = "median" if aggregate == "mean" else None
-    settings = AlgorithmSettings(aggregate=aggregate, norm_bound=bound)
-    count, values = robust.robust_aggregate(Packing(specs), tmp_path / "0", updates, settings)
+    algorithm = {"aggregate": aggregate, "norm_bound": bound}
+    job = Job(task="t.py:T", rounds=1, workers={"count": 5}, algorithm=algorithm)
+    count, values = aggregator_for(job, Updates(Packing(specs), tmp_path / "0", updates)).blocks()
     assert np.frombuffer(count, np.int64) == 7
     ordered = np.sort(honest, axis=0)
     if aggregate == "mean":

@@ -67,7 +67,7 @@ def test_the_coordinator_hears_nothing_of_a_site_s_cells_or_paths(fed):
     (fed.folder / "ward7.csv").write_text("x,y\n0,1\nMrs Quill,0\n")
     fed.task, coordinator = "fedstride.table:Table", fed.coordinator()
     fed.worker("site", "--data", "ward7.csv").fails("ward7.csv, row 3, column 'x': 'Mrs Quill'")
-    coordinator.says("its own log says why")
+    coordinator.says("left: TableError")
     heard = coordinator.stderr + fed.status().model_dump_json()
     assert "Quill" not in heard and "ward7" not in heard
 

@@ -21,7 +21,7 @@ def patients():
     return pd.DataFrame(
         {
             "PatientID": [f"P{row // 10}" for row in ROWS],  # four people, ten visits each
-            "round_id": [7001 + row for row in ROWS],
+            "ticket": [7001 + row for row in ROWS],
             "doctor's note": [f"Saw Mrs Quill {row}" for row in ROWS],
             "age": [23 + row for row in ROWS[:-2]] + [40, 107],
             "dose": [1.5 ** (row // 2) for row in ROWS],
@@ -96,7 +96,7 @@ def test_a_rare_class_is_not_named_and_its_rows_are_skipped(init):
 
 
 def test_a_header_can_be_given_and_a_column_kept(init):
-    table, names = patients()[["round_id", "outcome"]], ['T "1"', "outcome"]
+    table, names = patients()[["ticket", "outcome"]], ['T "1"', "outcome"]
     job = init(table, "--header", ",".join(names), "--keep", names[0], header=False)
     assert options(job)["header"] == names
     assert options(job)["columns"][names[0]] == {"range": [6995, 7050]}

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from fedstride.common.storage.blobs import CHUNK
 from fedstride.common.tensors.deltas import shares
 from fedstride.common.tensors.packing import Packing, TensorSpec
-from fedstride.coordinator.aggregation.mean import Contribution, aggregate
+from fedstride.coordinator.aggregation.aggregator import Contribution, Updates
+from fedstride.coordinator.aggregation.mean import Mean
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,8 @@ def combine(tmp_path_factory):
             path.write_bytes(tensor.view(torch.uint8).numpy().tobytes())
         packing = Packing([TensorSpec(("x",), dtype, (len(start),), "buffer")])
         sizes = shares(dict(enumerate(examples for _, examples in updates)), None).values()
-        result = b"".join(aggregate(packing, paths[0], list(map(Contribution, paths[1:], sizes))))
+        updates = Updates(packing, paths[0], list(map(Contribution, paths[1:], sizes)))
+        result = b"".join(Mean(None, updates).blocks())
         return torch.frombuffer(bytearray(result), dtype=getattr(torch, dtype)).tolist()
 
     return combine

@@ -26,6 +26,7 @@ Steps: TypeAlias = Generator[Action, Any, Result]
 
 TICK = 0.25
 """Seconds. A driver hands in the time this often, so a lease or deadline is late by no more."""
+_PAUSE = 3 * TICK
 _RECONNECTING = 2.0  # seconds: the longest that a worker waits between tries
 UNWANTED = pb.Verdict(outcome=pb.Verdict.UNWANTED)
 
@@ -46,18 +47,18 @@ class Scheduler:
         self.round: Round | None = None
         self.sum: SecureSum | None = None
         self.end: pb.End | None = None
-        self._last_tick: float | None = None
+        self.time: float | None = None
+        """The last that was handed in."""
         self._ending_since = 0.0
 
     # Events
 
     def tick(self, time: float) -> None:
         """Take in a monotonic time. A long gap was the coordinator's pause, and not a worker's."""
-        gap, self._last_tick = 0 if self._last_tick is None else time - self._last_tick, time
-        if gap > max(3 * TICK, self.roster.lease / 3):
+        gap, self.time = 0 if self.time is None else time - self.time, time
+        if gap > max(_PAUSE, self.roster.lease / 3):  # long enough to have broken connections
             self.roster.renew_leases(self.now, _RECONNECTING)
-        else:
-            self.now += gap
+        self.now += min(gap, _PAUSE)
 
     def hear(self, name: str, index: int, heartbeat: pb.Heartbeat) -> bool:
         """Says whether the heartbeat may change a decision."""

@@ -111,7 +111,7 @@ class Run:
             members.awaited = count
             self._follow_roster()
             yield Commit()
-        self._last_close = self.scheduler.now
+        self._last_close = self.scheduler.time
 
     def _gather(self) -> Steps[Round]:
         """The next round's updates. Only secure aggregation ever needs another attempt."""
@@ -149,9 +149,9 @@ class Run:
         }:
             checkpoint.scores.columns[TRAIN_LOSS] = losses
         self.selection.admit(checkpoint, following.step)
-        checkpoint.has_leapt = outliers.note_moves(
-            [round_.moves[name] for name in updates if name in round_.moves], state.metrics
-        )
+        if not self.job.privacy.is_differential:  # no noise covers the lengths
+            moves = [round_.moves[name] for name in updates if name in round_.moves]
+            checkpoint.has_leapt = outliers.note_moves(moves, state.metrics)
         state.model.residual, state.algorithm = following.residual, following.algorithm
         state.privacy.close_round()
         for name, update in updates.items():
@@ -159,8 +159,8 @@ class Run:
         if any(update.lost_memory for update in updates.values()):
             state.reset_algorithm()
         self._follow_roster()
-        assert self._last_close is not None
-        seconds, self._last_close = self.scheduler.now - self._last_close, self.scheduler.now
+        assert self._last_close is not None and self.scheduler.time is not None
+        seconds, self._last_close = self.scheduler.time - self._last_close, self.scheduler.time
         recording.open_lines(state, round_, updates, seconds)
         yield from self.selection.commit(awaits_scores=self.scheduler.assignments.sites_evaluate)
         if any(update.examples for update in updates.values()):

@@ -236,7 +236,7 @@ class MetricState(BaseModel):
     history: History = History()
 
     def roll_back(self, number: int) -> None:
-        self.ranked_by = ""
+        self.ranked_by, self.longest_moves = "", {}
         if self.unscored and self.unscored.round > number:
             self.unscored, self.unscored_sites = None, {}
 

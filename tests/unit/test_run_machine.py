@@ -179,8 +179,9 @@ def test_one_site_can_neither_raise_the_alarm_nor_silence_it(others):
     assert ("the test loss started at 3 and is 4e+03" in failure) if others > 2 else not failure
 
 
-def test_the_coordinators_own_pause_costs_no_worker_its_lease_or_deadline():
-    world = World(workers={"lease": 2.0, "deadline": 3.0})
+@pytest.mark.parametrize("lease", [2.0, 600.0])
+def test_the_coordinators_own_pause_costs_no_worker_its_lease_or_deadline(lease):
+    world = World(workers={"lease": lease, "deadline": 4.0})
     world.silent_from = {"s2": 1}
     world.play(1)
     world.time += 60
@@ -188,7 +189,23 @@ def test_the_coordinators_own_pause_costs_no_worker_its_lease_or_deadline():
     for _ in range(6):  # the workers are still reconnecting
         world.time += 0.25
         assert world.run.advance(world.time).reason == "round 1 is waiting for updates from s2"
-    assert world.play(2).state.round == 1
+    assert world.play(2).state.round == 1 and world.lines[0].seconds > 60
+
+
+@pytest.mark.parametrize(("privacy", "published"), [({}, 1), ({"per_example": {"epsilon": 3}}, 2)])
+def test_a_leap_condemns_a_model_that_nobody_can_score_unless_it_is_private(privacy, published):
+    world = World(rounds=2, probe=lambda site, model: 0.0, privacy=privacy)
+    report, accept = world.report, world.scheduler.accept
+
+    def as_a_script(site, assignment):
+        assignment.probe = False
+        return report(site, assignment)
+
+    def with_its_move(name, update):
+        accept(name, update, {"trainable": 1000.0**update.round_id.round, "buffer": 0})
+
+    world.report, world.scheduler.accept = as_a_script, with_its_move
+    assert world.play().published == published
 
 
 def test_a_raised_count_waits_for_the_new_site():

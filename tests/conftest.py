@@ -1,11 +1,16 @@
 import pytest
 from hypothesis import settings
 
+from tests.support.faults import Fault
 from tests.support.federation import Federation
 from tests.support.proxy import Proxy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_make_parametrize_id(val):
+    return val.name if isinstance(val, Fault) else None
 
 
 @pytest.fixture

@@ -4,47 +4,55 @@ import signal
 
 import pytest
 
-from tests.support.faults import both, die, replace
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.run.store import RunStore
+from fedstride.worker import loop
+from fedstride.worker.storage import outbox
+from tests.support import points
+from tests.support.faults import both, die, override
 
-STORE = "coordinator.run.store:RunStore"
-COORDINATOR_KILLS = {
-    "making the first checkpoint": die("after", f"{STORE}.put", 2),
-    "enrolling a worker": die("after", "coordinator.membership.sites:Sites.enrol", 2),
-    "opening round 1": die("before", f"{STORE}.commit", 2),
-    "amid an upload": die("after", "coordinator.aggregation.spool:SpoolWriter.add", 8),
-    "before a verdict": die("after", "coordinator.rounds.round:Round.accept", 3),
-    "with every update in": die("before", "coordinator.run.run:Run._close", 2),
-    "amid the sum": die("after", "coordinator.aggregation.mean:Mean._mean", 5),
-    "before the commit": die("before", f"{STORE}.commit", 4),
-    "between commit and metrics": die("before", f"{STORE}._complete_history", 5),
-    "after the metrics": die("after", f"{STORE}._complete_history", 5),
-    "closing the last scores": die("before", f"{STORE}.commit", 7),
-    "amid publishing": die("after", f"{STORE}.export"),
-    "before telling workers": die("after", f"{STORE}.commit", 8),
-    "after telling workers": die("before", f"{STORE}.commit", 9),
-}
-WORKER_KILLS = {
-    "before enrolling": die("before", "worker.rpc.identity:_ask"),
-    "with the invitation spent": die("after", "worker.rpc.identity:_ask"),
-    "with its identity saved": die("after", "worker.rpc.identity:Identity._save"),
-    "before saving the global": die("before", "worker.storage.store:GlobalStore.obtain", 2),
-    "amid a download": die("after", "common.storage.partial_file:PartialFile.add", 8),
-    "after saving the global": die("after", "worker.storage.store:GlobalStore.obtain", 2),
-    "after dropping the old anchor": die("after", "worker.storage.store:GlobalStore.keep_only", 3),
-    "amid training": die("after", "worker.stride:Stride.after_step", 2),
-    "before uploading": die("before", "worker.rpc.transfers:Transfers.upload", 2),
-    "with all sent but the closing": die("before", "common.storage.blobs:Blob.to_proto", 2),
-    "after uploading": die("after", "worker.rpc.transfers:Transfers.upload", 2),
-    "before acknowledging the end": die("before", "worker.rpc.link:Link.acknowledge_end"),
-}
+# With each, the round that run.json then names, the lines of metrics.jsonl, and the results there.
+COORDINATOR_KILLS = [
+    (die(points.before_first_commit), None, 0, 0),
+    (die(points.after_enrolling, 1), 0, 0, 0),
+    (die(points.before_recording_members), 0, 0, 0),
+    (die(points.amid_upload, 2), 1, 0, 0),
+    (die(points.before_verdict, 2), 1, 0, 0),
+    (die(points.before_closing, 2), 1, 0, 0),
+    (die(points.amid_sum, 2), 1, 0, 0),
+    (die(points.before_commit, 2), 1, 0, 0),
+    (die(points.before_metrics, 3), 3, 1, 0),
+    (die(points.after_metrics, 3), 3, 2, 0),
+    (die(points.before_committing_last_scores), 4, 3, 0),
+    (die(points.amid_publishing), 4, 4, 1),
+    (die(points.before_telling_workers), 4, 4, 2),
+    (die(points.after_telling_workers), 4, 4, 2),
+]
+# With each, how many rounds the worker has begun to train.
+WORKER_KILLS = [
+    (die(points.before_enrolling), 0),
+    (die(points.after_spending_invitation), 0),
+    (die(points.after_saving_identity), 0),
+    (die(points.before_download, 2), 1),
+    (die(points.amid_download, 3), 2),
+    (die(points.after_download, 2), 1),
+    (die(points.after_dropping_old_anchor, 3), 2),
+    (die(points.amid_training, 2), 2),
+    (die(points.before_upload, 2), 2),
+    (die(points.before_closing_upload, 2), 2),
+    (die(points.after_upload, 2), 2),
+    (die(points.before_acknowledging_end), 4),
+]
 
 
-@pytest.mark.parametrize("moment", COORDINATOR_KILLS)
-def test_the_coordinator_is_killed(fed, undisturbed, moment):
-    doomed = fed.standard_job().coordinator(setup=COORDINATOR_KILLS[moment])
+@pytest.mark.parametrize(("kill", "round_", "lines", "results"), COORDINATOR_KILLS)
+def test_the_coordinator_is_killed(fed, undisturbed, kill, round_, lines, results):
+    doomed = fed.standard_job().coordinator(setup=kill)
     workers = fed.workers()
     assert doomed.wait() == -signal.SIGKILL, doomed.stderr
-    finished = fed.lines()
+    finished, folder = fed.lines(), CoordinatorFolder(fed.state)
+    assert (RunStore(folder).read().round if folder.progress.exists() else None) == round_
+    assert (len(finished), folder.model.exists() + folder.scores.exists()) == (lines, results)
     for process in (fed.coordinator(), *workers):
         process.succeeds()
     assert fed.outcome() == undisturbed.outcome()
@@ -53,11 +61,12 @@ def test_the_coordinator_is_killed(fed, undisturbed, moment):
     assert fed.trainings("site-0") == fed.trainings("site-1") == 4
 
 
-@pytest.mark.parametrize("moment", WORKER_KILLS)
-def test_a_worker_is_killed(fed, undisturbed, moment):
+@pytest.mark.parametrize(("kill", "trainings"), WORKER_KILLS)
+def test_a_worker_is_killed(fed, undisturbed, kill, trainings):
     coordinator = fed.standard_job(lease=30).coordinator()
-    doomed, other = fed.worker("site-0", setup=WORKER_KILLS[moment]), fed.worker("site-1")
+    doomed, other = fed.worker("site-0", setup=kill), fed.worker("site-1")
     assert doomed.wait() == -signal.SIGKILL, doomed.stderr
+    assert fed.trainings("site-0") == trainings
     for process in (fed.worker("site-0"), coordinator, other):
         process.succeeds()
     assert fed.outcome() == undisturbed.outcome()
@@ -65,10 +74,8 @@ def test_a_worker_is_killed(fed, undisturbed, moment):
 
 def test_long_training_is_not_repeated_after_a_kill(fed, undisturbed):
     coordinator = fed.standard_job().coordinator()
-    kill = die("before", "worker.rpc.transfers:Transfers.upload", 2)
-    doomed = fed.worker(
-        "site-0", setup=both(replace("worker.storage.outbox:WORTH_SAVING", 0), kill)
-    )
+    kill = die(points.before_upload, 2)
+    doomed = fed.worker("site-0", setup=both(override(outbox, "WORTH_SAVING", 0), kill))
     fed.worker("site-1")
     assert doomed.wait() == -signal.SIGKILL
     fed.worker("site-0").succeeds()
@@ -79,9 +86,9 @@ def test_long_training_is_not_repeated_after_a_kill(fed, undisturbed):
 
 def test_a_worker_killed_after_the_end_does_not_wait_forever(fed):
     coordinator = fed.job("Bowl", 1, 1).coordinator()
-    assert fed.worker("site-0", setup=die("after", "worker.rpc.link:Link.close")).wait() < 0
+    assert fed.worker("site-0", setup=die(points.after_closing_link)).wait() < 0
     coordinator.succeeds()
-    again = fed.worker("site-0", setup=replace("worker.loop:DEFAULT_LEASE", 0.5)).succeeds()
+    again = fed.worker("site-0", setup=override(loop, "DEFAULT_LEASE", 0.5)).succeeds()
     assert "the job was done already" in again.stderr
 
 

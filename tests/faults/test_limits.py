@@ -8,12 +8,13 @@ import struct
 import grpc
 import pytest
 
+from fedstride.common import limits
 from fedstride.common.errors import FedstrideError
 from fedstride.common.storage import files
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.membership.sites import Entry, Sites, _SiteList
 from fedstride.proto import federation_pb2 as pb
-from tests.support.faults import both, replace
+from tests.support.faults import both, override
 from tests.support.peer import Peer
 
 
@@ -29,7 +30,7 @@ def test_the_last_site_is_invited_and_the_next_is_not(tmp_path):
 
 
 def test_an_upload_queues_until_a_stalled_one_has_lost_its_place(fed):
-    tight = both(replace("common.limits:TRANSFERS", 1), replace("common.limits:CHUNK_SECONDS", 2))
+    tight = both(override(limits, "TRANSFERS", 1), override(limits, "CHUNK_SECONDS", 2))
     fed.job("Bowl", 1, 2).coordinator(setup=tight)
     stalled, queued = (Peer(fed, name).attend() for name in "ab")
     round_id = stalled.next_assignment().round_id

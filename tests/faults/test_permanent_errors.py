@@ -9,26 +9,26 @@ from fedstride.common.storage.blobs import CHUNK
 from fedstride.coordinator.aggregation.spool import Damaged
 from fedstride.coordinator.rpc.service import Service
 from fedstride.coordinator.rpc.transfers import Transfers
+from fedstride.worker.rpc import transfers
 from tests.support.faults import replace
 
 HANDLERS = {
-    "Enrol": (Service, "_enrol"),
-    "Attend": (Service, "_attend"),
-    "Download": (Transfers, "download"),
-    "Upload": (Transfers, "upload"),
+    "Enrol": Service._enrol,
+    "Attend": Service._attend,
+    "Download": Transfers.download,
+    "Upload": Transfers.upload,
 }
 BIG = {"width": 300_000}  # too large to ride with its assignment
 
 
-def raising(owner, name, error, times):
-    original, failures = getattr(owner, name), [error] * times
+def raising(handler, error, times=1000):
+    return replace(handler, partial(raise_each, [error] * times, handler))
 
-    async def faulty(*arguments, **keywords):
-        if failures:
-            raise failures.pop()
-        return await original(*arguments, **keywords)
 
-    setattr(owner, name, faulty)
+async def raise_each(errors, handler, *arguments, **keywords):
+    if errors:
+        raise errors.pop()
+    return await handler(*arguments, **keywords)
 
 
 def without(method):
@@ -50,28 +50,26 @@ def test_a_method_that_the_coordinator_lacks(fed, method):
 
 @pytest.mark.parametrize("method", HANDLERS)
 def test_an_exception_in_the_coordinators_handler(fed, method):
-    bug = partial(raising, *HANDLERS[method], KeyError("bug"), 10**6)
+    bug = raising(HANDLERS[method], KeyError("bug"))
     coordinator = fed.job("Bowl", 1, 1, options=BIG).coordinator(setup=bug)
     fed.worker("a").fails("KeyError", "coordinator's log")
     assert "KeyError" in coordinator.stderr and coordinator.status is None
 
 
 def test_an_exception_that_passes_is_outlasted(fed):
-    bug = partial(raising, *HANDLERS["Upload"], MemoryError(), 2)
+    bug = raising(Transfers.upload, MemoryError(), 2)
     fed.job("Bowl", 1, 1).coordinator(setup=bug)
     fed.worker("a").succeeds()
 
 
 def test_a_message_that_is_too_large(fed):
     coordinator = fed.job("Bowl", 1, 1).coordinator()
-    fed.worker("a", setup=replace("worker.rpc.transfers:_parts", oversized)).fails(
-        "larger than max"
-    )
+    fed.worker("a", setup=replace(transfers._parts, oversized)).fails("larger than max")
     coordinator.says("a left: ")
 
 
 def test_an_update_that_always_arrives_damaged(fed):
-    fed.job("Bowl", 1, 1).coordinator(setup=partial(raising, Transfers, "_spool", Damaged(), 10**6))
+    fed.job("Bowl", 1, 1).coordinator(setup=raising(Transfers._spool, Damaged()))
     fed.worker("a").fails("arrived damaged 3 times")
 
 

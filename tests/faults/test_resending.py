@@ -10,13 +10,16 @@ from torch.utils.data import TensorDataset
 import fedstride
 from fedstride.common.privacy.accounting import Ledger
 from fedstride.coordinator.rounds.round import Round
+from fedstride.coordinator.run.run import Run
 from fedstride.coordinator.run.selection import Failure
-from tests.support.faults import die, replace
+from fedstride.worker.storage import outbox
+from tests.support import points
+from tests.support.faults import die, override, replace
 from tests.support.tasks import Line
 
 PRIVATE = {"per_example.epsilon": 2}
-SLOW = replace("worker.storage.outbox:WORTH_SAVING", 0)
-BEFORE_CLOSING = die("before", "coordinator.run.run:Run._close")
+SLOW = override(outbox, "WORTH_SAVING", 0)
+BEFORE_CLOSING = die(points.before_closing, 1)
 
 
 def ledger(fed):
@@ -85,7 +88,7 @@ def noting(round_, name, update, move, accept=Round.accept):
 
 
 def test_an_update_says_what_was_spent_whatever_the_job_says_now(fed):
-    note = replace("coordinator.rounds.round:Round.accept", noting)
+    note = replace(Round.accept, noting)
     fed.job("Flat", 1, 1, privacy={"per_example.epsilon": 2})
     for process in (fed.coordinator(setup=note), *fed.workers()):
         process.succeeds()
@@ -131,7 +134,7 @@ def halting(run, round_, *_):
 
 def test_an_update_that_was_accepted_before_a_halt_is_made_again(fed):
     start(fed, "1000").kill()
-    coordinator = fed.coordinator(setup=replace("coordinator.run.run:Run._close", halting))
+    coordinator = fed.coordinator(setup=replace(Run._close, halting))
     for process in (fed.worker("site-0", setup=SLOW), coordinator):
         process.fails("out of line")
     for process in (start(fed, "6"), fed.worker("site-0", setup=SLOW)):

@@ -15,6 +15,7 @@ from fedstride.coordinator.status import read_status
 from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.privacy.policy import Budget
 from fedstride.worker.privacy.secure_sum import OpenedSums
+from tests.support import points
 from tests.support.faults import die
 from tests.support.federation import Federation
 from tests.support.scripts import Point, climb, weights_job
@@ -175,7 +176,7 @@ def test_a_simulation_that_has_lost_its_sign_is_still_one(fed):
 @DAMAGE
 def test_a_key_that_is_damaged_before_it_was_shown_is_made_again(fed, damage):
     fed.job("Bowl", 1, 1).coordinator()
-    fed.worker("a", setup=die("before", "worker.rpc.identity:_ask")).wait()
+    fed.worker("a", setup=die(points.before_enrolling)).wait()
     damage(fed.folder / "a/new-key.pem")
     fed.worker("a").succeeds()
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from fedstride.coordinator.aggregation.next_global import AVERAGE_POWER
-from tests.support import reference
+from tests.support import points, reference
 from tests.support.faults import die
 from tests.support.federation import TASKS, Federation
 from tests.support.tasks import UNTOUCHED, Menagerie, bits
@@ -66,9 +66,10 @@ def test_state_survives_a_crash_of_either_side(fed, tmp_path, name):
     sections = {"algorithm": {"name": name}, "workers": {"per_round": 2}, "local": {"lr": 0.02}}
     with Federation(tmp_path / "calm") as calm:
         calm.job("Net", 6, 3, **sections).simulate("--processes=1").succeeds()
-    crash = die("before", "coordinator.run.store:RunStore.commit", 5)
+    crash = die(points.before_commit, 3)
     doomed = fed.job("Net", 6, 3, **sections).coordinator(setup=crash)
-    first = fed.worker("site-0", setup=die("before", "worker.rpc.transfers:Transfers.upload", 2))
+    second = [line["round"] for line in calm.lines() if "site-0" in line["workers"]][1]
+    first = fed.worker("site-0", setup=die(points.before_upload, second))
     others = [fed.worker("site-1"), fed.worker("site-2")]
     for _ in range(2):
         fed.until(lambda: any(each and each.status for each in (doomed, first)))  # noqa: B023

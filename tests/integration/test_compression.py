@@ -7,6 +7,7 @@ import pytest
 from fedstride.common.storage.blobs import CHUNK, save
 from fedstride.common.tensors.compression import Codec
 from fedstride.common.tensors.packing import Packing, TensorSpec
+from tests.support import points
 from tests.support.faults import die
 from tests.support.federation import Federation
 from tests.support.tasks import UNTOUCHED, Menagerie, bits
@@ -79,11 +80,11 @@ def test_both_directions_shrink_after_the_first_round(calm, undisturbed):
 @pytest.mark.parametrize(
     ("victim", "fault"),
     [
-        ("site-0", die("after", "worker.storage.store:InputFiles.save", 2)),
-        ("site-0", die("after", "worker.rpc.transfers:Transfers.upload", 2)),
-        ("site-0", die("before", "worker.storage.store:GlobalStore.put", 4)),
-        ("coordinator", die("after", "coordinator.aggregation.next_global:GlobalUpdater._save", 2)),
-        ("coordinator", die("after", "coordinator.run.store:RunStore.commit", 4)),
+        ("site-0", die(points.after_saving_site_state, 2)),
+        ("site-0", die(points.after_upload, 2)),
+        ("site-0", die(points.before_rebuilding_global, 3)),
+        ("coordinator", die(points.after_saving_next_global, 2)),
+        ("coordinator", die(points.after_commit, 2)),
     ],
 )
 def test_residuals_survive_a_kill(fed, calm, victim, fault):

@@ -17,6 +17,8 @@ from fedstride.common.job.schema import Guarantee
 from fedstride.common.privacy import secure_random
 from fedstride.common.privacy.accounting import Ledger, Mechanism, calibrate
 from fedstride.worker.privacy.dp_sgd import ExampleGradients
+from fedstride.worker.privacy.policy import Budget
+from tests.support import points
 from tests.support.faults import die, replace
 from tests.support.federation import Federation
 
@@ -124,10 +126,10 @@ def test_a_report_keeps_earlier_draws_secret_once_the_job_takes_every_site(fed):
 
 def test_the_budget_outlasts_a_crash_a_rollback_and_more_rounds(fed):
     fed.job("Flat", 4, 2, privacy={"per_site.epsilon": 2}, **FEDAVG)
-    crash = die("before", "coordinator.aggregation.next_global:GlobalUpdater.next_global", 2)
+    crash = die(points.before_next_global, 2)
     assert fed.simulate("--processes=1", setup=crash).wait() == -signal.SIGKILL
     drawn = json.loads((fed.state / "run.json").read_text())["privacy"]["release"]
-    crash = die("after", "coordinator.run.store:RunStore.record", 3)
+    crash = die(points.after_recording_noised_mean, 3)
     assert fed.simulate("--processes=1", setup=crash).wait() == -signal.SIGKILL
     progress = json.loads((fed.state / "run.json").read_text())
     assert progress["model"]["checkpoints"][2]["blob"] == drawn
@@ -203,7 +205,7 @@ def test_an_examples_gradient_is_its_own_whoever_shares_its_batch(is_recurrent):
 def test_a_halt_costs_the_other_sites_nothing(fed):
     sections = {"privacy": {"per_example.epsilon": 2}, "workers": {"quorum": 2}}
     coordinator = fed.job("Flat", 1, 2, **sections).coordinator()
-    spent = replace("worker.privacy.policy:Budget.allows", never)
+    spent = replace(Budget.allows, never)
     for process in (fed.worker("site-0"), fed.worker("site-1", setup=spent), coordinator):
         process.fails("privacy budget")
     for process in (fed.coordinator(), *fed.workers()):
@@ -221,15 +223,15 @@ def test_steps_with_an_empty_batch_are_noised_too(fed):
     assert is_normal(fed.model()["weight"], 0, deviation)
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-def test_a_worker_sends_its_saved_update_again_and_pays_once(fed, when):
+@pytest.mark.parametrize("point", [points.before_paying, points.after_paying])
+def test_a_worker_sends_its_saved_update_again_and_pays_once(fed, point):
     coordinator = fed.job("Flat", 1, 1, privacy={"per_example.epsilon": 2}).coordinator()
-    assert fed.worker("site-0", setup=die(when, "worker.privacy.policy:Budget.spend")).wait() < 0
+    assert fed.worker("site-0", setup=die(point)).wait() < 0
     [saved] = [path.read_bytes() for path in (fed.folder / "site-0/update").glob("*.tensors")]
     for process in (fed.worker("site-0"), coordinator):
         process.succeeds()
     # One that was not yet paid for has never left the site, and is made again.
-    assert (fed.model()["weight"].numpy().tobytes() == saved) == (when == "after")
+    assert (fed.model()["weight"].numpy().tobytes() == saved) == (point is points.after_paying)
     budget = json.loads((fed.folder / "site-0/budget.json").read_text())
     assert [times for _, times in budget["total"]["uses"]] == [1]
 

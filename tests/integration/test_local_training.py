@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from tests.support import points
 from tests.support.faults import die
 from tests.support.federation import Federation
 from tests.support.tasks import Line
@@ -53,7 +54,7 @@ def writer(fed, kind):
 @pytest.mark.parametrize("kind", ["loader", "processes", "stream"])
 def test_unshuffled_data_goes_on_where_it_stopped_across_a_crash(fed, kind):
     coordinator, fed.task = fed.coordinator(writer(fed, kind)), f"{__file__}:Writer"
-    doomed = fed.worker("site-0", setup=die("before", "worker.rpc.transfers:Transfers.upload", 3))
+    doomed = fed.worker("site-0", setup=die(points.before_upload, 3))
     assert doomed.wait() == -signal.SIGKILL
     for process in (fed.worker("site-0"), coordinator):
         process.succeeds()

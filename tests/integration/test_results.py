@@ -12,7 +12,7 @@ import fedstride
 from fedstride.common.training.batches import Batches
 from fedstride.common.training.evaluation import evaluate
 from fedstride.worker.training.trainer import Losses
-from tests.support import reference
+from tests.support import points, reference
 from tests.support.faults import die
 from tests.support.scripts import CPU, Point, climb, weights_job
 from tests.support.tasks import Line
@@ -43,7 +43,7 @@ def test_a_model_file_says_its_round_and_roles_and_status_says_when_it_is_old(fe
     roles = {names[0]: role for names, role in json.loads(found["fedstride.tensors"])}
     assert roles == {"w": "trainable", "b": "buffer", "still": "frozen"}
     assert (fed.status().model, fed.status().stale_model) == (1, "")
-    crash = die("before", "coordinator.run.selection:ModelSelection.publish")
+    crash = die(points.before_publishing)
     assert fed.simulate("--set=rounds=2", setup=crash).wait() < 0
     old = "model.safetensors is of round 1, and so older than the run"
     assert old in fed.admin("status").succeeds().stdout

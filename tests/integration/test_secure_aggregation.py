@@ -9,18 +9,20 @@ from scipy import stats
 
 from fedstride.common.storage import files
 from fedstride.coordinator.run.state import RunState
-from tests.support.faults import die
+from fedstride.proto import federation_pb2 as pb
+from tests.support import points
+from tests.support.faults import die, pause
 from tests.support.federation import Federation
 from tests.support.tasks import UNTOUCHED, Menagerie, bits
 
 MASKED = {"privacy": {"secure_aggregation": True}}
 HALF_WAY = {"local": {"lr": 0.5}, "options": {"targets": [2, 4, 8, 16]}}
 AT_EACH_PHASE = {
-    "before sharing": die("before", "worker.privacy.masking:Masker.share"),
-    "before masking": die("before", "worker.privacy.masking:Masker.masks"),
-    "amid the masked update": die("after", "common.privacy.masks:apply"),
-    "before revealing": die("before", "worker.privacy.masking:Masker.reveal"),
-    "after recording the survivors": die("after", "worker.privacy.secure_sum:OpenedSums.record"),
+    "before sharing": die(points.before_sharing),
+    "before masking": die(points.before_masking),
+    "amid the masked update": die(points.amid_masking),
+    "before revealing": die(points.before_revealing),
+    "after recording the survivors": die(points.after_recording_survivors),
 }
 
 
@@ -51,7 +53,7 @@ def test_what_the_coordinator_stores_looks_uniform_and_is_fresh_each_time(fed):
     fed.job("Flat", 1, 2, options={"width": 50_000}, **MASKED)  # no weight ever moves
     workers, stored = fed.workers(), []
     for _ in range(2):
-        assert fed.coordinator(setup=die("before", "coordinator.run.run:Run._close")).wait() < 0
+        assert fed.coordinator(setup=die(points.before_closing, 1)).wait() < 0
         stored += [path.read_bytes() for path in sorted((fed.state / "spool").iterdir())]
     words = [np.frombuffer(each, np.uint32) for each in stored]
     assert [len(each) for each in words] == [50_000] * 4
@@ -67,11 +69,14 @@ def test_what_the_coordinator_stores_looks_uniform_and_is_fresh_each_time(fed):
 def test_a_worker_is_lost_for_good(fed, moment):
     workers = {"quorum": 3, "lease": 1.5}
     coordinator = fed.job("Line", 1, 4, workers=workers, **HALF_WAY, **MASKED).coordinator()
-    others, doomed = fed.workers(3), fed.worker("site-3", setup=AT_EACH_PHASE[moment])
+    # Three answers open the sum, so without the pause site-3 might never be asked for its own.
+    last = pause(points.before_revealing, hold=(hold := fed.hold("others")))
+    others = [fed.worker(f"site-{index}", setup=last) for index in range(3)]
+    assert fed.worker("site-3", setup=AT_EACH_PHASE[moment]).wait() == -signal.SIGKILL
+    hold.unlink()
     for process in (coordinator, *others):
         process.succeeds()
     is_in = "reveal" in moment or "survivors" in moment
-    assert is_in or doomed.wait() == -signal.SIGKILL
     assert fed.model()["w"].item() == pytest.approx(15 / 4 if is_in else 7 / 3, abs=1e-12)
     assert fed.lines()[0]["missing"] == ([] if is_in else ["site-3"])
 
@@ -87,9 +92,9 @@ def test_a_worker_that_the_sum_needs_is_killed_and_comes_back(fed, moment):
     assert fed.model()["w"].item() == pytest.approx(2.25 * 1.8, abs=1e-12)
 
 
-@pytest.mark.parametrize("call", [1, 2, 3])
-def test_the_coordinator_is_killed_in_each_phase(fed, call):
-    crash = die("after", "coordinator.rounds.secure_sum:SecureSum.take", 2 * call - 1)
+@pytest.mark.parametrize("phase", [pb.SHARE, pb.MASK, pb.REVEAL])
+def test_the_coordinator_is_killed_in_each_phase(fed, phase):
+    crash = die(points.after_first_reply, phase)
     doomed = fed.job("Line", 2, 2, **HALF_WAY, **MASKED).coordinator(setup=crash)
     workers = fed.workers()
     assert doomed.wait() == -signal.SIGKILL
@@ -100,7 +105,7 @@ def test_the_coordinator_is_killed_in_each_phase(fed, call):
 
 def crash_after_opening_without_site_3(fed):
     fed.job("Line", 1, 4, workers={"quorum": 3, "lease": 1.5}, **HALF_WAY, **MASKED)
-    doomed = fed.coordinator(setup=die("before", "coordinator.run.run:Run._close"))
+    doomed = fed.coordinator(setup=die(points.before_closing, 1))
     workers = fed.workers(3)
     fed.worker("site-3", setup=AT_EACH_PHASE["before masking"])
     assert doomed.wait() == -signal.SIGKILL
@@ -165,7 +170,7 @@ def test_an_update_that_cannot_vary_is_opened_again_only_over_the_same_sites(
 
 def test_a_low_quorum_still_waits_for_over_half_of_the_round(fed):
     fed.job("Line", 1, 4, workers={"quorum": 2, "lease": 1.5}, **HALF_WAY, **MASKED)
-    coordinator, training = fed.coordinator(), die("before", "worker.training.trainer:Trainer.work")
+    coordinator, training = fed.coordinator(), die(points.before_training)
     fed.workers(2)
     for doomed in [fed.worker(f"site-{index}", setup=training) for index in (2, 3)]:
         assert doomed.wait() == -signal.SIGKILL

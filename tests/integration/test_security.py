@@ -12,12 +12,13 @@ from cryptography import x509
 from fedstride.common.errors import FedstrideError
 from fedstride.common.transport.credentials import Credential, key_to_pem, new_key
 from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.membership import authority
 from fedstride.coordinator.membership.authority import Authority
 from fedstride.coordinator.membership.invitations import open_authority
 from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
 from fedstride.worker.rpc.channel import open_channel
-from tests.support.faults import replace
+from tests.support.faults import override
 from tests.support.federation import Federation
 from tests.support.peer import Peer, refusal
 
@@ -162,7 +163,7 @@ def test_a_copied_identity_does_not_count_twice(fed):
 
 
 def test_certificates_renew_before_they_expire(fed):
-    brief = replace("coordinator.membership.authority:WORKER_LIFETIME", timedelta(seconds=5))
+    brief = override(authority, "WORKER_LIFETIME", timedelta(seconds=5))
     fed.job("Bowl", 1, 2, workers={"lease": 3})
     coordinator, worker = fed.coordinator(setup=brief), fed.worker("site-0")
     worker.says("enrolled")
@@ -174,7 +175,7 @@ def test_certificates_renew_before_they_expire(fed):
 
 
 def test_an_expired_certificate_is_named_and_a_new_invitation_mends_it(fed):
-    stale = replace("coordinator.membership.authority:WORKER_LIFETIME", timedelta(days=-1))
+    stale = override(authority, "WORKER_LIFETIME", timedelta(days=-1))
     coordinator, worker = fed.job("Bowl", 1, 1).coordinator(setup=stale), fed.worker("site-0")
     worker.says("this worker's certificate expired on")
     coordinator.kill()

@@ -16,8 +16,10 @@ from fedstride.common.transport.address import Address
 from fedstride.common.transport.credentials import key_to_pem, new_key
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.membership.invitations import invite
+from fedstride.simulator import site_runner
 from fedstride.simulator.ray_files import stage
-from tests.support.faults import die, replace
+from tests.support import points
+from tests.support.faults import die, override
 from tests.support.federation import TASKS, Federation
 
 SAMPLED = {"workers": {"per_round": 3}}
@@ -56,16 +58,14 @@ def test_it_resumes_after_kills_and_with_few_sites_in_memory(fed, tmp_path):
         calm.job("Net", 6, 5, **SAMPLED, **COMPRESSED).simulate("--processes=1").succeeds()
     fed.job("Net", 6, 5, **SAMPLED, **COMPRESSED)
     for fault in (
-        die("after", "simulator.site_runner:SiteRunner.play", 5),
-        die("before", "coordinator.run.store:RunStore.commit", 4),
-        die("after", "coordinator.run.store:RunStore.commit", 3),
+        die(points.after_first_site, 2),
+        die(points.before_commit, 4),
+        die(points.after_commit, 5),
     ):
         assert fed.simulate("--processes=1", setup=fault).wait() == -signal.SIGKILL
-    killed = fed.simulate(
-        "--processes=2", setup=die("after", "simulator.site_runner:SiteRunner.play")
-    )
+    killed = fed.simulate("--processes=2", setup=die(points.after_first_site, 6))
     killed.fails("was killed", "same command")
-    fed.simulate(setup=replace("simulator.site_runner:SITES_IN_MEMORY", 2)).succeeds()
+    fed.simulate(setup=override(site_runner, "SITES_IN_MEMORY", 2)).succeeds()
     assert without_times(fed) == without_times(calm)
 
 

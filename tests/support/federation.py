@@ -40,9 +40,11 @@ class Federation:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, error, *_):
         for process in self.processes:
             process.clean_up()
+        unreached = [name for process in self.processes for name in process.unreached]
+        assert error or not unreached, f"planted, and never reached: {', '.join(unreached)}"
 
     def job(self, task, rounds, count, *, seed=0, **sections):
         """Unless told otherwise, a round needs every worker chosen."""
@@ -122,7 +124,8 @@ class Federation:
 
     def trainings(self, site):
         """How many rounds a `Held` task has begun to train there."""
-        return len((self.folder / f"trainings-{site}").read_text())
+        tally = self.folder / f"trainings-{site}"
+        return len(tally.read_text()) if tally.exists() else 0
 
     def until(self, condition, timeout=60):
         return wait_for(condition, timeout, self._logs)

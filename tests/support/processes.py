@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedstride.cli import main
+from tests.support import faults
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -20,6 +21,7 @@ _CONTEXT.set_forkserver_preload(
         "fedstride.simulator.launch",
         "dp_accounting",
         "fedstride.worker.privacy.dp_sgd",
+        "tests.support.points",
         __name__,
     ]
 )
@@ -41,8 +43,9 @@ class Process:
         self._stdout.touch()
         self._stderr.touch()
         arguments = [str(argument) for argument in arguments]
+        self._setup, self._reached = setup, log.with_suffix(".reached")
         self._process = _CONTEXT.Process(
-            target=_main, args=(arguments, folder, self._stdout, self._stderr, setup, environment)
+            target=_main, args=(arguments, folder, log, setup, environment)
         )
         self._process.start()
         self.pid = self._process.pid
@@ -58,6 +61,10 @@ class Process:
     @property
     def status(self):
         return self._process.exitcode
+
+    @property
+    def unreached(self):
+        return faults.unreached(self._setup, self._reached)
 
     def wait(self, timeout=90):
         wait_for(lambda: self.status is not None, timeout, lambda: self.stderr)
@@ -101,14 +108,13 @@ class Process:
                 os.killpg(self.pid, signal.SIGKILL)
 
 
-def _main(arguments, folder, stdout, stderr, setup, environment):
+def _main(arguments, folder, log, setup, environment):
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     os.chdir(folder)
     os.environ.update({"FEDSTRIDE_THREADS": "1", "FEDSTRIDE_DEVICE": "cpu"} | (environment or {}))
-    for stream, path in ((sys.stdout, stdout), (sys.stderr, stderr)):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), stream.fileno())
+    for stream, suffix in ((sys.stdout, ".out"), (sys.stderr, ".err")):
+        os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_APPEND), stream.fileno())
     multiprocessing.set_start_method("fork", force=True)
-    if setup:
-        setup()
+    faults.plant(setup, log.with_suffix(".reached"))
     main(arguments)

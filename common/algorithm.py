@@ -1,14 +1,20 @@
-"""What an algorithm is: a few hooks at the workers, and one at the coordinator."""
+"""What an algorithm is: a few hooks at the workers, and two at the coordinator.
+
+A user's class holds both halves. The built-in ones are in `worker.algorithms` and
+`coordinator.aggregation.algorithms`, so that neither side imports the other.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
 
 from fedstride.common.tensors.dtypes import Array
+
+if TYPE_CHECKING:  # the coordinator's half needs no torch
+    from torch import Tensor
 
 
 @dataclass
@@ -54,15 +60,9 @@ class LocalRound:
 
     def minus(self, left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
         """left - right, in float32 or wider, and 0 beside a mask's infinities."""
-        differences = torch._foreach_sub([widened(each) for each in left], list(right))
-        return [
-            difference.nan_to_num_(0.0, 0.0, 0.0) if is_masked else difference
-            for difference, is_masked in zip(differences, self.masked, strict=True)
-        ]
+        from fedstride.common.training.deltas import minus
 
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.element_size() < 4 else tensor
+        return minus(left, right, self.masked)
 
 
 class Contributor(NamedTuple):
@@ -133,3 +133,14 @@ class Algorithm:
 
     def conclude(self, closing: GlobalRound) -> None:
         """On the coordinator, after the last block."""
+
+
+class RampedMomentum(Algorithm):
+    """What both halves of `stride-plus` share: a momentum that rises over the first rounds."""
+
+    ramp = 2
+    """Rounds until the momentum is 1/2. The first moves are large, and soon out of date."""
+    momentum: float
+
+    def momentum_in(self, number: int) -> float:
+        return min(self.momentum, (number - 1) / (number - 1 + self.ramp))

@@ -50,6 +50,8 @@ def is_json() -> bool:
 
 
 def start_logging(speaker: str = "", level: int = logging.INFO) -> None:
+    """Sets up the log of one of our own processes. Call it before gRPC is imported."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its failures in our own words
     handler = _Lines() if _json_descriptor is None else JsonLines(_json_descriptor, speaker)
     prefix = f"{speaker}: " if speaker else ""
     handler.setFormatter(logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%Y-%m-%d %H:%M:%S"))

@@ -12,11 +12,15 @@ from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
 from fedstride.common.transport.address import Address
 from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.loop import Loop
 from fedstride.coordinator.membership import invitations
 from fedstride.coordinator.membership.authority import Authority
 from fedstride.coordinator.membership.sites import Sites
 from fedstride.coordinator.rpc import listener
+from fedstride.coordinator.rpc.service import Service
+from fedstride.coordinator.run.executor import Executor
 from fedstride.coordinator.status import Status
+from fedstride.coordinator.status_writer import StatusWriter
 
 
 @dataclass(frozen=True)
@@ -63,15 +67,8 @@ async def _serve(
     servers = [server, listener.listen_for_health_checks(host.health)] if host.health else [server]
     advertised = invitations.announce(state, bound, host.advertise)
 
-    # These import torch, which takes seconds; `invite` works from here on.
-    from fedstride.common.training.devices import use_device
-    from fedstride.coordinator.loop import Loop
-    from fedstride.coordinator.rpc.service import Service
-    from fedstride.coordinator.run.executor import Executor
-    from fedstride.coordinator.status_writer import StatusWriter
-
-    device = use_device(host.device, host.threads)
-    loop = Loop(Executor(job, folder, state, device), Sites(state))
+    # A task imports torch, which takes seconds; `invite` works from here on.
+    loop = Loop(Executor(job, folder, state, host.device, host.threads), Sites(state))
     status_writer = StatusWriter(loop, watch)
     server.add_generic_rpc_handlers([Service(loop, authority).handler()])
     # Started first, so that a resumed round is open before any worker asks for it.

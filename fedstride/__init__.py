@@ -43,7 +43,6 @@ _HOMES = {
 # resolver ignores the system's name services.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
 def __getattr__(name: str) -> object:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from fedstride.common import allocator, shutdown
 from fedstride.common.errors import FedstrideError, Halted, SharedError
+from fedstride.common.loading import import_algorithm
 from fedstride.common.site import Site
 from fedstride.common.training.devices import use_device
-from fedstride.common.training.loading import find_task, import_algorithm
+from fedstride.common.training.loading import find_task
 from fedstride.common.transport.address import Address
 from fedstride.common.transport.credentials import Credential
 from fedstride.proto import federation_pb2 as pb

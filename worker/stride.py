@@ -12,8 +12,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fedstride.common.algorithm import Algorithm, LocalRound, widened
+from fedstride.common.algorithm import Algorithm, LocalRound
 from fedstride.common.errors import SharedError
+from fedstride.common.training.deltas import widened, zero_infinities_
 
 
 class Unstable(SharedError):
@@ -27,18 +28,18 @@ class Stride(Algorithm):
         self._beta = 0.0
         self._all_anchors: Sequence[Tensor] = []
         self._frozen: frozenset[int] | None = None
-        self._delicate: dict[int, _WideParameter] = {}
+        self._wide: dict[int, _WideParameter] = {}
 
     def begin(self, local: LocalRound) -> None:
         if local.anchor:
-            self.aim(local, local.anchor, self.coefficient(local.steps, local.gap))
+            self.set_anchors(local.anchor, self.coefficient(local.steps, local.gap))
 
     def after_step(self, local: LocalRound) -> None:
         if local.frozen is not self._frozen:
             self._leave_out_frozen(local)
         if self._parameters:
             torch._foreach_lerp_(self._parameters, self._anchors, -self._beta)
-        for parameter in self._delicate.values():
+        for parameter in self._wide.values():
             parameter.step(self._beta)
 
     def coefficient(self, steps: int, gap: int) -> float:
@@ -54,12 +55,12 @@ class Stride(Algorithm):
             )
         return self._preset
 
-    def aim(self, local: LocalRound, anchors: Sequence[Tensor], beta: float) -> None:
+    def set_anchors(self, anchors: Sequence[Tensor], beta: float) -> None:
         self._beta, self._all_anchors, self._frozen = beta, anchors, None
 
     def _leave_out_frozen(self, local: LocalRound) -> None:
         """Lists the parameters that get momentum, with their anchors."""
-        self._frozen, earlier, self._delicate = local.frozen, self._delicate, {}
+        self._frozen, earlier, self._wide = local.frozen, self._wide, {}
         self._parameters: list[Tensor] = []
         self._anchors: list[Tensor] = []
         for index, anchor in enumerate(self._all_anchors):
@@ -67,9 +68,7 @@ class Stride(Algorithm):
             if index in local.frozen:
                 continue
             if masked or parameter.element_size() < 4:
-                self._delicate[index] = earlier.get(index) or _WideParameter(
-                    parameter, anchor, masked
-                )
+                self._wide[index] = earlier.get(index) or _WideParameter(parameter, anchor, masked)
             else:
                 self._parameters.append(parameter)
                 self._anchors.append(anchor)
@@ -93,9 +92,6 @@ class _WideParameter:
 
     def step(self, beta: float) -> None:
         exact = self._carry.add_(self._parameter)
-        exact.add_(self._finite(exact - self._anchor), alpha=beta)
+        exact.add_(zero_infinities_(exact - self._anchor, self._is_masked), alpha=beta)
         self._parameter.copy_(exact)
-        self._finite(exact.sub_(self._parameter))
-
-    def _finite(self, values: Tensor) -> Tensor:
-        return values.nan_to_num_(0.0, 0.0, 0.0) if self._is_masked else values
+        zero_infinities_(exact.sub_(self._parameter), self._is_masked)

@@ -1,7 +1,12 @@
 """`stride-plus`, less one part at a time."""
 
-from fedstride.algorithms.stride_plus import StridePlus
 from fedstride.common.algorithm import GlobalRound
+from fedstride.coordinator.aggregation import algorithms as coordinator
+from fedstride.worker import algorithms as worker
+
+
+class StridePlus(worker.StridePlus, coordinator.StridePlus):
+    """Both halves in one class, as a user's algorithm has them."""
 
 
 class NoRamp(StridePlus):

@@ -67,7 +67,7 @@ RIVALS = [name for name in METHODS if not name.startswith("stride")]
 
 def _without(part: str) -> Method:
     name = f"benchmarks.convergence.ablations:{part}"
-    momentum = BUILT_IN["stride-plus"].defaults["momentum"]
+    momentum = BUILT_IN["stride-plus"]["momentum"]
     return Method({"algorithm.name": name, "algorithm.momentum": momentum}, {}, 1.4)
 
 

@@ -1,8 +1,9 @@
 """The job's tables and keys: what to train, with whom, and how."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -54,32 +55,20 @@ Count = Annotated[int, Field(ge=1, le=10**9)]
 Options = Annotated[dict[str, JsonValue], AfterValidator(_sendable)]
 
 
-class BuiltIn(NamedTuple):
-    source: str
-    defaults: dict[str, float | bool | None]
-
-
-_ADAPTIVE: dict[str, float | bool | None] = {
-    "lr": 0.01,
-    "momentum": 0.9,
-    "beta2": 0.99,
-    "tau": 0.001,
+_ADAPTIVE = {"lr": 0.01, "momentum": 0.9, "beta2": 0.99, "tau": 0.001}
+BUILT_IN: dict[str, Mapping[str, float | bool | None]] = {
+    "stride": {"momentum": 0.8, "beta": None},
+    "stride-plus": {"momentum": 0.85},
+    "fedavg": {},
+    "fedavgm": {"lr": 1.0, "momentum": 0.8, "nesterov": False, "worker_momentum": 0.0},
+    "fedprox": {"mu": 0.01},
+    "fedadam": _ADAPTIVE,
+    "fedyogi": _ADAPTIVE,
+    "scaffold": {"lr": 1.0},
+    "fedacg": {"momentum": 0.85, "mu": 0.01},
 }
-BUILT_IN = {
-    "stride": BuiltIn("fedstride.worker.stride:Stride", {"momentum": 0.8, "beta": None}),
-    "stride-plus": BuiltIn("fedstride.algorithms.stride_plus:StridePlus", {"momentum": 0.85}),
-    "fedavg": BuiltIn("fedstride.common.algorithm:Algorithm", {}),
-    "fedavgm": BuiltIn(
-        "fedstride.algorithms.fedavgm:FedAvgM",
-        {"lr": 1.0, "momentum": 0.8, "nesterov": False, "worker_momentum": 0.0},
-    ),
-    "fedprox": BuiltIn("fedstride.algorithms.fedprox:FedProx", {"mu": 0.01}),
-    "fedadam": BuiltIn("fedstride.algorithms.adaptive:FedAdam", _ADAPTIVE),
-    "fedyogi": BuiltIn("fedstride.algorithms.adaptive:FedYogi", _ADAPTIVE),
-    "scaffold": BuiltIn("fedstride.algorithms.scaffold:Scaffold", {"lr": 1.0}),
-    "fedacg": BuiltIn("fedstride.algorithms.fedacg:FedACG", {"momentum": 0.85, "mu": 0.01}),
-}
-_KEYS = {key for built_in in BUILT_IN.values() for key in built_in.defaults}
+"""The keys that each built-in algorithm takes, with their defaults."""
+_KEYS = {key for keys in BUILT_IN.values() for key in keys}
 _NAMES = ", ".join(f'"{name}"' for name in BUILT_IN) + ', or your own as "file.py:Class"'
 
 
@@ -124,9 +113,9 @@ class AlgorithmSettings(Section):
         if self.options:
             raise ValueError(f"algorithm.options is for an algorithm of your own, not {self.name}")
         # So that any job for stride can be compared with --set algorithm.name=fedavg.
-        ignored = BUILT_IN["stride"].defaults.keys() if self.name == "fedavg" else set()
-        for key in sorted(self.given().keys() - BUILT_IN[self.name].defaults.keys() - ignored):
-            takers = ", ".join(name for name, each in BUILT_IN.items() if key in each.defaults)
+        ignored = BUILT_IN["stride"].keys() if self.name == "fedavg" else set()
+        for key in sorted(self.given().keys() - BUILT_IN[self.name].keys() - ignored):
+            takers = ", ".join(name for name, each in BUILT_IN.items() if key in each)
             raise ValueError(f"algorithm.{key} is for {takers}, not {self.name}; remove it")
         return self
 
@@ -151,7 +140,7 @@ class AlgorithmSettings(Section):
         given = self.given()
         if self.name not in BUILT_IN:
             return given | self.options
-        return {key: given.get(key, usual) for key, usual in BUILT_IN[self.name].defaults.items()}
+        return {key: given.get(key, usual) for key, usual in BUILT_IN[self.name].items()}
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(include=_KEYS, exclude_none=True)

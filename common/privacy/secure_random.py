@@ -3,7 +3,6 @@
 import os
 
 import numpy as np
-import torch
 
 from fedstride.common.tensors.dtypes import Array
 
@@ -16,7 +15,9 @@ def uniform(count: int) -> Array:
 
 def normal(count: int) -> Array:
     """In float64, so that rounding to the model's dtype hides which floats can occur."""
-    values: Array = torch.special.ndtri(torch.from_numpy(uniform(count))).numpy()
+    from scipy.special import ndtri  # of the privacy extra
+
+    values: Array = ndtri(uniform(count))
     return values
 
 

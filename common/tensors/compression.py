@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from fedstride.common.storage.blobs import Blob, Bytes, read_chunks
-from fedstride.common.tensors.deltas import find_unmoved
+from fedstride.common.tensors.deltas import find_unmoved, is_unchanged
 from fedstride.common.tensors.dtypes import Array, narrow, widen
 from fedstride.common.tensors.packing import Packing, Span
 
@@ -104,7 +104,7 @@ def _drop(before: Array, after: Array) -> Array:
     """before - after, and 0 where both hold the same infinity or a NaN."""
     drop: Array = before - after
     if not np.isfinite(drop).all():
-        drop[(before == after) | (np.isnan(before) & np.isnan(after))] = 0
+        drop[is_unchanged(before, after)] = 0
     return drop
 
 

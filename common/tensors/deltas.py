@@ -1,9 +1,14 @@
-"""An update as a move from its global: its length, its share of the mean, and what stood still."""
+"""An update as a move from its global: its length, its share of the mean, and what stood still.
+
+The rule on infinities is here too. A global may hold an infinity or a NaN, as an attention mask
+does. What it holds stays, bit for bit; there is no move from it; and no update may add another.
+`common.training.deltas` has the same rule for torch.
+"""
 
 import math
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
@@ -21,14 +26,11 @@ Lengths: TypeAlias = dict[str, float]
 
 @np.errstate(all="ignore")
 def move_of(span: Span, start: Path, piece: Bytes) -> Array:
-    """Where the global holds an infinity or a NaN, as in a mask, there is none."""
+    """The move from the global at `start` to this piece of an update."""
     before, after = span.values(start), widen(piece, span.dtype)
     if not is_floating(span.dtype):
         return (after.astype(np.int64) - before.astype(np.int64)).astype(np.float64)
-    move: Array = after - before
-    if not np.isfinite(move).all():
-        move[~np.isfinite(before)] = 0
-    return move
+    return zero_at_infinities(after - before, before)
 
 
 def moved(span: Span, start: Path, move: Array) -> Bytes:
@@ -44,18 +46,60 @@ def moved(span: Span, start: Path, move: Array) -> Bytes:
     return narrow_beside_infinities(after, span, start)
 
 
+def finite(values: Array) -> Array:
+    """Only the finite numbers."""
+    selected: Array = values[np.isfinite(values)]
+    return selected
+
+
+def zero_at_infinities(values: Array, start: Array) -> Array:
+    """`values`, with 0 wherever the global's numbers, `start`, are not finite."""
+    return values if (is_finite := np.isfinite(start)).all() else np.where(is_finite, values, 0)
+
+
+def is_unchanged(before: Array, after: Array) -> Array:
+    """Where both hold the same number, the same infinity or a NaN."""
+    same: Array = (before == after) | (np.isnan(before) & np.isnan(after))
+    return same
+
+
+def new_infinity(packing: Packing, span: Span, before: Array, after: Array) -> str | None:
+    """Names the first tensor that holds an infinity or a NaN which the global did not."""
+    if (allowed := np.isfinite(after) | is_unchanged(before, after)).all():
+        return None
+    first = int(allowed.argmin())
+    kind = "NaN" if np.isnan(after[first]) else "an infinity"
+    return f"tensor {packing.name_at(span, first)} holds {kind}"
+
+
 def narrow_beside_infinities(values: Array, span: Span, start: Path) -> Bytes:
-    """Where a value is not finite, the global's own bits stay: rounding would not keep a NaN's."""
-    if (finite := np.isfinite(values)).all():
+    """`narrow`, with the global's own bits where a value is not finite: a cast changes a NaN's."""
+    if (is_finite := np.isfinite(values)).all():
         return narrow(values, span.dtype)
     bits = f"u{min(ITEM_SIZES[span.dtype], values.itemsize)}"
     result = np.frombuffer(narrow(values, span.dtype), bits)
-    result[~finite] = np.frombuffer(span.read(start), bits)[~finite]
+    result[~is_finite] = np.frombuffer(span.read(start), bits)[~is_finite]
     return result.view(np.uint8).data
 
 
+@np.errstate(all="ignore")
+def weighted_mean(span: Span, start: Path, weighted: Sequence[tuple[Path, float]]) -> Bytes:
+    """The mean of floating updates. An infinity stays unless every site has replaced it."""
+    # Summing the moves, not the values, gives back exactly what no site changed, even -0.0.
+    before = span.values(start)
+    back, scratch = np.zeros_like(before), np.empty_like(before)
+    for path, share in weighted:
+        np.subtract(before, span.values(path), out=scratch)
+        scratch *= share
+        back += scratch
+    mean = np.subtract(before, back, out=back)
+    if (lost := ~np.isfinite(mean)).any():
+        mean[lost] = sum(span.values(path)[lost].astype("f8") * share for path, share in weighted)
+    return narrow_beside_infinities(mean, span, start)
+
+
 def require_moves(packing: Packing, start: Path, update: Iterable[Bytes]) -> None:
-    """Where only moves are aggregated, a buffer that left infinity would silently stay there."""
+    """Refuses a buffer that left infinity: where only moves are aggregated, it would stay there."""
     for span, piece in packing.split(update):
         if span.role == "buffer" and is_floating(span.dtype):
             left = np.isfinite(widen(piece, span.dtype)) & ~np.isfinite(span.values(start))
@@ -68,23 +112,23 @@ def require_moves(packing: Packing, start: Path, update: Iterable[Bytes]) -> Non
 
 
 def lengths(packing: Packing, start: Path | None, update: Iterable[Bytes]) -> Lengths:
-    """Of the move from `start` or, with none, of the finite numbers themselves."""
+    """The lengths of the move from `start` or, with none, of the finite numbers themselves."""
     squares: Lengths = {"trainable": 0.0, "buffer": 0.0}
     for span, piece in packing.split(update):
         if is_floating(span.dtype):
-            values = move_of(span, start, piece) if start else widen(piece, span.dtype)
-            values = values if start else values[np.isfinite(values)]
+            values = move_of(span, start, piece) if start else finite(widen(piece, span.dtype))
             with np.errstate(over="ignore"):
                 squares[span.role] += float(np.square(values, dtype="f8").sum())
     return {role: math.sqrt(square) for role, square in squares.items()}
 
 
 def shrinkage(length: float, bound: float) -> float:
+    """The factor that brings a move of this length within the bound."""
     return 1.0 if length <= bound else bound / length
 
 
 def shares(examples: Mapping[Key, int], most: float | None = None) -> dict[Key, float]:
-    """By examples, but none above `most`. Where too few sites make that impossible, all alike."""
+    """Shares by examples, with none above `most`. If sites are too few for that, all are equal."""
     sizes = sorted(filter(None, examples.values()), reverse=True)
     capped, rest, cap = 0, sum(sizes), max(most or 1.0, 1 / len(sizes))
     for size in sizes[:-1]:

@@ -1,11 +1,12 @@
-"""Packed bytes as numbers that are safe to sum, and back.
+"""Converts packed bytes to numbers that are safe to sum, and back.
 
 The sums are numpy's, which give the same bits on every processor and at every thread count.
-torch is imported only for dtypes that numpy lacks, so that light commands stay quick.
 """
 
+from functools import cache
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,7 +14,12 @@ from fedstride.common.storage.blobs import Bytes
 
 Array: TypeAlias = NDArray[Any]
 
-_NARROW = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+_NARROW: dict[str, np.dtype[Any]] = {
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float8_e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
+    "float8_e5m2": np.dtype(ml_dtypes.float8_e5m2),
+}
 
 
 def is_floating(dtype: str) -> bool:
@@ -22,19 +28,26 @@ def is_floating(dtype: str) -> bool:
 
 def widen(data: Bytes, dtype: str) -> Array:
     """Floats as float32 or wider, complex numbers as pairs, the rest as they are. Read only."""
-    if dtype == "bfloat16":  # the upper half of a float32
+    if dtype == "bfloat16":  # the upper half of a float32; a shift is twice as fast as a cast
         return np.left_shift(np.frombuffer(data, np.uint16), 16, dtype=np.uint32).view(np.float32)
     if dtype in _NARROW:
-        import torch
-
-        return torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype)).float().numpy()
+        return _all_values(dtype).take(np.frombuffer(data, f"u{_NARROW[dtype].itemsize}"))
     return np.frombuffer(data, "float32" if dtype == "complex64" else dtype)
 
 
+@np.errstate(all="ignore")
 def narrow(values: Array, dtype: str) -> memoryview:
-    """The inverse of `widen`, rounding to nearest."""
+    """The inverse of `widen`. It rounds as torch does: to nearest, by way of float32."""
+    if dtype == "float8_e4m3fn":  # it has no infinity, and overflow would give NaN
+        values = values.clip(-448, 448)
     if dtype in _NARROW:
-        import torch
-
-        return torch.from_numpy(values).to(getattr(torch, dtype)).view(torch.uint8).numpy().data
+        values = values.astype(np.float32, copy=False).astype(_NARROW[dtype])
     return values.view(np.uint8).data
+
+
+@cache
+@np.errstate(all="ignore")
+def _all_values(dtype: str) -> Array:
+    """The value of each bit pattern. Looking one up is faster than a cast."""
+    size = _NARROW[dtype].itemsize
+    return np.arange(256**size, dtype=f"u{size}").view(_NARROW[dtype]).astype(np.float32)

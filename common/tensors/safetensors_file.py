@@ -1,17 +1,22 @@
-"""Writes a model as a safetensors file that also records its round and its tensors' roles.
+"""Reads and writes safetensors files that also record a model's round and its tensors' roles.
 
-The library's own writer needs torch, and orders the metadata at random, so that the same model
-would not give the same bytes.
+Without torch the library lacks bfloat16 and float8. Its writer also orders the metadata at random,
+so that the same model would not give the same bytes.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+from safetensors import SafetensorError, safe_open
+
+from fedstride.common.errors import FedstrideError
 from fedstride.common.storage import files
-from fedstride.common.storage.blobs import Bytes
+from fedstride.common.storage.blobs import Bytes, map_file
+from fedstride.common.tensors.dtypes import is_floating
 from fedstride.common.tensors.manifest import Manifest
-from fedstride.common.tensors.packing import ITEM_SIZES
+from fedstride.common.tensors.packing import ITEM_SIZES, Packing, Role, TensorSpec
 
 ROLES, ROUND = "fedstride.tensors", "fedstride.round"
 """Keys of the metadata. The first holds each tensor's names, and its role."""
@@ -25,6 +30,8 @@ CODES = {
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
 }
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
+_Roles = list[tuple[list[str], Role]]
 
 
 def write_model(
@@ -45,3 +52,54 @@ def write_model(
     with files.replacing(path) as draft, files.open_private(draft, "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.writelines(tensors[spec.name] for _, spec in ordered)
+
+
+class WeightsFile:
+    """A job's initial weights. Roles and ties that the file does not record are guessed."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise FedstrideError(f"The weights file {path} does not exist.")
+        try:
+            self._read(path)
+        except (SafetensorError, ValidationError, LookupError) as error:
+            raise FedstrideError(
+                f"{path} is not a safetensors file of weights ({error!s:.100}). Write it with "
+                "fedstride.save_weights(model, path)."
+            ) from None
+
+    def pack(self, packing: Packing) -> Iterator[Bytes]:
+        """Each tensor's bytes."""
+        return (self._tensors[spec.name] for spec in packing.tensors)
+
+    def _read(self, path: Path) -> None:
+        with safe_open(path, "numpy") as file:  # which checks the header against the file
+            metadata, keys, data = file.metadata() or {}, file.keys(), map_file(path)
+        start = 8 + int.from_bytes(data[:8], "little")
+        header = json.loads(bytes(data[8:start]))
+        dtypes = {key: _DTYPES.get(header[key]["dtype"], header[key]["dtype"]) for key in keys}
+        specs, self._tensors = [], dict[str, Bytes]()
+        for given, role in _roles(dtypes, metadata):
+            names = tuple(sorted({name.replace("_orig_mod.", "") for name in given}))
+            entry, dtype = header[given[0]], dtypes[given[0]]
+            if role == "trainable" and not is_floating(dtype):
+                raise LookupError(f"{given[0]} is {dtype}, which cannot be trained")
+            specs.append(TensorSpec(names, dtype, tuple(entry["shape"]), role))
+            self._tensors[names[0]] = data[start:][slice(*entry["data_offsets"])]
+        self.manifest = Manifest(tuple(sorted(specs)))
+
+
+def _roles(dtypes: Mapping[str, str], metadata: Mapping[str, str]) -> _Roles:
+    """Each tensor's names and role. Workers check a guess against their own models."""
+    if ROLES in metadata:
+        return TypeAdapter(_Roles).validate_json(metadata[ROLES])
+    ties = {name: [name] for name in dtypes}
+    for dropped, kept in metadata.items():  # as safetensors' save_model notes them
+        if kept in dtypes and dropped not in dtypes and dropped != "format":
+            ties[kept].append(dropped)
+
+    def role(name: str) -> Role:
+        is_statistic = name.endswith(("running_mean", "running_var"))
+        return "trainable" if is_floating(dtypes[name]) and not is_statistic else "buffer"
+
+    return [(names, role(name)) for name, names in ties.items()]

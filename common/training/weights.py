@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.storage.blobs import Bytes
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.tensors.packing import Packing, Role, TensorSpec
+from fedstride.common.tensors.safetensors_file import write_model
 
 
 class Weights:
@@ -85,6 +87,11 @@ class Weights:
                 own.copy_(tensor)
             else:  # an earlier round's training spoiled it, and that update was rejected
                 own.data = tensor.to(own.device, copy=True)
+
+    def save(self, path: Path) -> None:
+        """Writes a safetensors file."""
+        tensors = {each.name: self[each.name].detach().clone() for each in self.own.tensors}
+        write_model(path, self.own, {name: as_bytes(each) for name, each in tensors.items()})
 
     def _memory_of(self, packing: Packing) -> list[memoryview | None]:
         """Each parameter's own bytes, where they lie just as in the packing.

@@ -11,12 +11,19 @@ import numpy as np
 from fedstride.common.algorithm import Algorithm, Block, GlobalRound
 from fedstride.common.errors import FedstrideError, users_code
 from fedstride.common.job.schema import Job
+from fedstride.common.loading import algorithm_factory
 from fedstride.common.storage.blobs import Blob, Bytes, Draft
 from fedstride.common.tensors.compression import Codec
-from fedstride.common.tensors.deltas import find_unmoved, narrow_beside_infinities, restore
+from fedstride.common.tensors.deltas import (
+    find_unmoved,
+    move_of,
+    narrow_beside_infinities,
+    restore,
+    zero_at_infinities,
+)
 from fedstride.common.tensors.dtypes import Array, is_floating, narrow, widen
 from fedstride.common.tensors.packing import Packing, Span
-from fedstride.common.training.loading import imported_algorithm
+from fedstride.coordinator.aggregation.algorithms import BUILT_IN
 from fedstride.coordinator.run.actions import Diverged, NextGlobal
 from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, RunState, Step
 from fedstride.coordinator.run.store import RunStore
@@ -28,24 +35,23 @@ AVERAGE_POWER = 6
 class GlobalUpdater:
     def __init__(self, job: Job, store: RunStore, state: RunState, packing: Packing) -> None:
         self._store, self._state, self._packing = store, state, packing
-        self._new_algorithm = users_code()(imported_algorithm(job.algorithm))
+        self._new_algorithm = users_code()(algorithm_factory(job.algorithm, BUILT_IN))
         self._codec = Codec.named(job.transport.compression, packing)
         algorithm, chosen = self._new_algorithm(), job.algorithm.average
-        self.anchored = algorithm.anchored
         self._averages = algorithm.averages if chosen is None else chosen
 
     def next_global(
         self, closing: GlobalRound, mean: Iterable[Bytes], updates: Sequence[Path] | None
     ) -> NextGlobal:
         """`mean` has a piece for each block. The algorithm may read the `updates`, if given."""
-        store, head, carried = self._store, self._state.model.head, self._state.algorithm
+        store, head, previous = self._store, self._state.model.head, self._state.algorithm
         algorithm = self._new_algorithm()
-        algorithm.numbers = dict(carried.numbers)
+        algorithm.numbers = dict(previous.numbers)
         with ExitStack() as stack:
             kept = {name: stack.enter_context(store.drafting()) for name in algorithm.keeps}
             earlier = {
                 name: stack.enter_context(store.path(blob).open("rb"))
-                for name, blob in carried.kept.items()
+                for name, blob in previous.kept.items()
             }
             step = _AlgorithmStep(algorithm, closing, store.path(head.blob), updates, earlier, kept)
             is_apart = self._averages or algorithm.looks_ahead
@@ -82,7 +88,7 @@ class GlobalUpdater:
             return latest
         earlier, values = self._store.path(self._state.model.head.model), widen(latest, span.dtype)
         lag = (number - 1) / (number + AVERAGE_POWER)
-        average = values - lag * np.nan_to_num(values - span.values(earlier), posinf=0, neginf=0)
+        average = values - lag * move_of(span, earlier, latest)
         return narrow_beside_infinities(average, span, earlier)
 
     def _save(self, pieces: Iterable[Bytes]) -> tuple[Blob, Step | None, Blob | None]:
@@ -119,23 +125,20 @@ class _AlgorithmStep:
         if span.role != "trainable" or not self.combines:
             return piece
         start, mean = span.values(self._start), widen(piece, span.dtype)
-        finite = np.isfinite(start)  # the mean holds no infinity that the global does not
-
-        def tame(values: Array) -> Array:
-            return values if finite.all() else np.where(finite, values, 0)
-
+        hide = partial(zero_at_infinities, start=start)
         state = {name: self._state(name, start) for name in self._kept}
         block = Block(
-            self._closing, tame(start), tame(mean), partial(self._each, span, tame), state
+            self._closing, hide(start), hide(mean), partial(self._each, span, hide), state
         )
         with users_code():
             following = np.asarray(self._algorithm.combine(block), start.dtype).reshape(start.shape)
         for name, draft in self._kept.items():
             draft.add(np.ascontiguousarray(block.kept[name], start.dtype).view(np.uint8).data)
-        if not np.isfinite(widen(narrow(following.copy(), span.dtype), span.dtype)).all():
+        if not np.isfinite(widen(narrow(following, span.dtype), span.dtype)).all():
             raise Diverged("the algorithm's next global is not finite")
         # What did not move keeps its bits, since -0.0 + 0 is 0.0.
-        following = np.where(finite, np.where(following == start, start, following), mean)
+        following = np.where(following == start, start, following)
+        following = np.where(np.isfinite(start), following, mean)
         return narrow_beside_infinities(following, span, self._start)
 
     def _state(self, name: str, like: Array) -> Array:
@@ -144,10 +147,10 @@ class _AlgorithmStep:
             state[:] = np.frombuffer(self._earlier[name].read(like.nbytes), like.dtype)
         return state
 
-    def _each(self, span: Span, tame: Callable[[Array], Array]) -> Iterator[Array]:
+    def _each(self, span: Span, hide: Callable[[Array], Array]) -> Iterator[Array]:
         if self._updates is None:
             raise FedstrideError(
                 f"{type(self._algorithm).__name__} reads single updates, which this job's privacy "
                 "or robust aggregation rules out."
             )
-        return (tame(span.values(path)) for path in self._updates)
+        return (hide(span.values(path)) for path in self._updates)

@@ -14,9 +14,9 @@ from fedstride.common.storage import files
 from fedstride.common.storage.blobs import CHUNK, Bytes, shared_map
 from fedstride.common.storage.partial_file import PartialFile, SpareFiles
 from fedstride.common.tensors.compression import Codec
-from fedstride.common.tensors.deltas import Lengths
-from fedstride.common.tensors.dtypes import Array, is_floating, widen
-from fedstride.common.tensors.packing import Packing, Span
+from fedstride.common.tensors.deltas import Lengths, finite, new_infinity
+from fedstride.common.tensors.dtypes import is_floating, widen
+from fedstride.common.tensors.packing import Packing
 from fedstride.coordinator.run.state import RunState
 from fedstride.coordinator.run.store import RunStore
 
@@ -134,14 +134,6 @@ class Inspection:
                 move = values - held
                 # Not BLAS's product, which starts threads and differs between processors.
                 if not math.isfinite(square := np.einsum("i,i", move, move)):
-                    self.defect = self._new_infinity(span, values, held)
-                    square = np.square(move[np.isfinite(move)], dtype="f8").sum()
+                    self.defect = new_infinity(self._packing, span, held, values)
+                    square = np.square(finite(move), dtype="f8").sum()
                 self._squares[span.role] += float(square)
-
-    def _new_infinity(self, span: Span, values: Array, held: Array) -> str | None:
-        allowed = np.isfinite(values) | (values == held) | (np.isnan(values) & np.isnan(held))
-        if allowed.all():
-            return None
-        first = int(allowed.argmin())
-        name = self._packing.name_at(span, first)
-        return f"tensor {name} holds {'NaN' if np.isnan(values[first]) else 'an infinity'}"

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedstride.common.job.schema import Job
+from fedstride.common.loading import import_algorithm
 from fedstride.common.storage.blobs import Blob, Bytes
-from fedstride.common.training.devices import DeviceChoice
-from fedstride.common.training.loading import import_algorithm
-from fedstride.common.training.task import overrides
+from fedstride.common.tensors.safetensors_file import WeightsFile
 from fedstride.coordinator.aggregation.aggregator import Contribution, Updates
 from fedstride.coordinator.aggregation.next_global import GlobalUpdater
 from fedstride.coordinator.aggregation.noised import NoisedMean
@@ -16,33 +16,44 @@ from fedstride.coordinator.aggregation.spool import Spool
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.rounds.assignments import Assignments
 from fedstride.coordinator.run import actions
-from fedstride.coordinator.run.opening import initial_model, open_state, refuse_blindness
+from fedstride.coordinator.run.opening import InitialWeights, open_state, require_holdout
 from fedstride.coordinator.run.run import Run
 from fedstride.coordinator.run.scores import Scores
 from fedstride.coordinator.run.state import Checkpoint
 from fedstride.coordinator.run.store import RunStore
-from fedstride.coordinator.run.task_host import Holdout, Saver
+
+if TYPE_CHECKING:
+    from fedstride.coordinator.run.task_host import TaskHost
 
 
 class Executor:
     def __init__(
-        self, job: Job, files: Path, folder: CoordinatorFolder, device: DeviceChoice
+        self,
+        job: Job,
+        files: Path,
+        folder: CoordinatorFolder,
+        device: str,
+        threads: int | None,
+        *,
+        keeps_anchors: bool = False,
     ) -> None:
-        """`files` is where the job's files are."""
-        self._is_simulated = folder.simulated.exists()
-        task, weights = initial_model(job, files)
+        """`files` is where the job's files are. Simulated sites need their anchors kept here."""
+        self._is_simulated, self.keeps_anchors = folder.simulated.exists(), keeps_anchors
+        host, weights = _initial_model(job, files, device, threads)
         import_algorithm(job.algorithm.name, files)
         store = self.store = RunStore(folder)
         state, manifest = open_state(store, job, weights), weights.manifest
         self._job, self._state, self._packing = job, state, manifest.moving
-        self.updater = GlobalUpdater(job, store, state, manifest.moving)
+        self._updater = GlobalUpdater(job, store, state, manifest.moving)
         self.spool = Spool(store, state, manifest.moving, job)
-        self._holdout = None if task is None else Holdout.of(task, weights, job, device)
-        refuse_blindness(job, state, manifest, has_holdout=bool(self._holdout))
-        self._saver = Saver(task, weights, store) if task and overrides(task, "save") else None
+        if host:
+            host.open(state.model.frozen, store.path(state.model.frozen))
+        has_holdout = host is not None and host.holdout is not None
+        require_holdout(job, state, manifest, has_holdout=has_holdout)
+        self._host = host if host and (has_holdout or host.saves) else None  # or its model is freed
         if not state.round:
             self._score(state.model.head)
-        has_tests = task is None or overrides(task, "test_data")  # any script may score
+        has_tests = host is None or host.has_tests  # any script may score
         assignments = Assignments(job, state, manifest, self.spool.update_size, has_tests=has_tests)
         self.run = Run(job, state, assignments, is_simulated=self._is_simulated)
         self.run.selection.latest = next(reversed(state.metrics.history.new_rounds), None)
@@ -72,18 +83,14 @@ class Executor:
     def _aggregate(self, action: actions.Aggregate) -> actions.NextGlobal | actions.Diverged:
         mean: Iterable[Bytes]
         if isinstance(source := action.updates, Blob):
-            mean, paths = (
-                (span.read(self.store.path(source)) for span in self._packing.blocks),
-                None,
-            )
+            mean = (span.read(self.store.path(source)) for span in self._packing.blocks)
+            paths = None
         else:
             aggregator = aggregator_for(self._job, self._spooled(source))
-            mean, paths = (
-                aggregator.blocks(),
-                aggregator.paths if aggregator.shows_updates else None,
-            )
+            mean = aggregator.blocks()
+            paths = aggregator.paths if aggregator.shows_updates else None
         try:
-            following = self.updater.next_global(action.closing, mean, paths)
+            following = self._updater.next_global(action.closing, mean, paths)
         except actions.Diverged as alarm:
             return alarm
         self._score(following.checkpoint)
@@ -98,14 +105,25 @@ class Executor:
     def _publish(self, action: actions.Publish) -> None:
         self.spool.empty()
         self.store.publish(self._state, action.checkpoint, action.scores)
-        if self._saver:
-            self._saver.save(action.checkpoint.model)
+        if self._host and self._host.saves:
+            self._host.save(self.store.path(action.checkpoint.model), self.store.folder.saved)
 
     def _commit(self) -> None:
-        held = self._state.members.blobs(anchored=self.updater.anchored)
+        held = self._state.members.blobs(anchored=self.keeps_anchors)
         self.store.commit(self._state, held if self._is_simulated else ())
 
     def _score(self, checkpoint: Checkpoint) -> None:
         model = self.store.path(checkpoint.model)
-        values = self._holdout.score(model, checkpoint.round) if self._holdout else {}
+        values = self._host.score(model, checkpoint.round) if self._host else {}
         checkpoint.scores = Scores.of_holdout(values)
+
+
+def _initial_model(
+    job: Job, files: Path, device: str, threads: int | None
+) -> "tuple[TaskHost | None, InitialWeights]":
+    if job.weights:
+        return None, WeightsFile(files / Path(job.weights).expanduser())
+    from fedstride.coordinator.run.task_host import TaskHost
+
+    host = TaskHost(job, files, device, threads)
+    return host, host.weights

@@ -2,33 +2,32 @@
 
 import math
 import secrets
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Protocol
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
 from fedstride.common.storage import files
-from fedstride.common.storage.blobs import Blob, map_file, read_chunks
+from fedstride.common.storage.blobs import Blob, Bytes, read_chunks
 from fedstride.common.tensors.deltas import lengths
 from fedstride.common.tensors.manifest import Manifest
-from fedstride.common.training.loading import build, find_task
-from fedstride.common.training.task import Task
-from fedstride.common.training.weights import Weights
-from fedstride.common.training.weights_file import read_weights
+from fedstride.common.tensors.packing import Packing
 from fedstride.coordinator.run import resume
 from fedstride.coordinator.run.site_budget import SiteBudget
 from fedstride.coordinator.run.state import Checkpoint, MetricState, ModelState, RunState
 from fedstride.coordinator.run.store import RunStore
 
 
-def initial_model(job: Job, folder: Path) -> tuple[Task | None, Weights]:
-    if job.weights:
-        return None, read_weights(folder / Path(job.weights).expanduser())
-    task, model = build(find_task(job.task, folder), job)
-    return task, Weights(model)
+class InitialWeights(Protocol):
+    """The task's model, or the job's weights file."""
+
+    manifest: Manifest
+
+    def pack(self, packing: Packing) -> Iterator[Bytes]: ...
 
 
-def open_state(store: RunStore, job: Job, weights: Weights) -> RunState:
+def open_state(store: RunStore, job: Job, weights: InitialWeights) -> RunState:
     if job.privacy.is_differential:
         _refuse_running_statistics(weights.manifest)
     state = _resumed(store, job, weights) if store.holds_a_run() else None
@@ -39,8 +38,8 @@ def open_state(store: RunStore, job: Job, weights: Weights) -> RunState:
     return state
 
 
-def refuse_blindness(job: Job, state: RunState, manifest: Manifest, *, has_holdout: bool) -> None:
-    """Differential privacy withholds the sites' scores, so only holdout data can judge a model."""
+def require_holdout(job: Job, state: RunState, manifest: Manifest, *, has_holdout: bool) -> None:
+    """Refuses a private job that needs scores and has no holdout data: the sites give none."""
     if job.stop.is_named and job.privacy.is_differential and not has_holdout:
         raise FedstrideError(
             "[stop] has no score to go by: differential privacy withholds those of the sites, "
@@ -55,7 +54,7 @@ def refuse_blindness(job: Job, state: RunState, manifest: Manifest, *, has_holdo
 
 
 def _refuse_running_statistics(manifest: Manifest) -> None:
-    """Workers would find this too, but only after training."""
+    """Refuses BatchNorm under privacy. Workers would find it too, but only after training."""
     for spec in manifest.tensors:
         if spec.role == "buffer" and spec.name.endswith("running_mean"):
             raise FedstrideError(
@@ -64,7 +63,7 @@ def _refuse_running_statistics(manifest: Manifest) -> None:
             )
 
 
-def _started(store: RunStore, job: Job, weights: Weights) -> RunState:
+def _started(store: RunStore, job: Job, weights: InitialWeights) -> RunState:
     manifest = weights.manifest
     if not any(spec.role == "trainable" for spec in manifest.tensors):
         raise FedstrideError(f"The model of {job.task or job.weights} has no trainable parameter.")
@@ -77,15 +76,15 @@ def _started(store: RunStore, job: Job, weights: Weights) -> RunState:
     return RunState(run=secrets.token_hex(8), job=job.model_dump(), model=model)
 
 
-def _resumed(store: RunStore, job: Job, weights: Weights) -> RunState | None:
-    """None if the run there gives way to the job, since it has finished and spent nothing."""
+def _resumed(store: RunStore, job: Job, weights: InitialWeights) -> RunState | None:
+    """The folder's run, or None if the job replaces one with no round done and nothing spent."""
     state = store.read()
     model, privacy = state.model, state.privacy
     has_begun = bool(state.round or state.lineage or privacy.ledger.uses)
     if Blob.of([weights.manifest.encoded]) == model.manifest:
         store.restore_manifest(weights.manifest)
     elif not (has_begun or model.manifest.is_at(store.folder.manifest)):
-        return None  # a crash came while it was giving way
+        return None  # a crash came while it was being replaced
     if obstacle := resume.obstacle(state, job) or _other_weights(state, store, job, weights):
         if has_begun:
             raise FedstrideError(
@@ -101,13 +100,12 @@ def _resumed(store: RunStore, job: Job, weights: Weights) -> RunState | None:
         state.metrics = MetricState(history=state.metrics.history, lengths=state.metrics.lengths)
     log.info("resuming after round %d", state.round)
     resume.adopt_ending(state, job)
-    # Only if they differ, since loading turns a memory-mapped base into a private copy.
-    if Blob.of(weights.pack(weights.manifest.frozen)) != model.frozen:
-        weights.load(weights.manifest.frozen, map_file(store.path(model.frozen)))
     return state
 
 
-def _other_weights(state: RunState, store: RunStore, job: Job, weights: Weights) -> str | None:
+def _other_weights(
+    state: RunState, store: RunStore, job: Job, weights: InitialWeights
+) -> str | None:
     manifest, model = weights.manifest, state.model
     if job.weights and not state.round:
         given = [Blob.of(weights.pack(each)) for each in (manifest.moving, manifest.frozen)]

@@ -66,7 +66,7 @@ def _in_effect(job: dict[str, Any]) -> dict[str, Any]:
     flat = dict(_flattened(job, Job))
     defaults: dict[str, object] = {"local.epochs": None if flat["local.steps"] else 1}
     if built_in := BUILT_IN.get(flat["algorithm.name"]):
-        defaults |= {f"algorithm.{key}": value for key, value in built_in.defaults.items()}
+        defaults |= {f"algorithm.{key}": value for key, value in built_in.items()}
     return flat | {key: value for key, value in defaults.items() if flat.get(key) is None}
 
 

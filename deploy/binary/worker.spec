@@ -47,7 +47,7 @@ def is_needed(entry):
     return not (name.startswith(TORCH_BALLAST) or name.endswith(TORCH_FIXTURES))
 
 
-OURS = ["algorithms", "common", "partition", "table", "tasks", "worker"]
+OURS = ["common", "partition", "table", "tasks", "worker"]
 # For CSV and xlsx tables. Parquet takes pyarrow, which is too large to give to every site.
 TABLE_LIBRARIES = ["chardet", "clevercsv", "pandas", "python_calamine"]
 

@@ -13,7 +13,6 @@ from fedstride.common.logs import log
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.tensors.packing import TensorSpec
 from fedstride.common.training.weights import Weights
-from fedstride.common.training.weights_file import write_weights
 
 # Each wrapper's class, and its attribute for the model inside. By name, since Opacus is an extra.
 _WRAPPERS = {
@@ -29,7 +28,7 @@ _ADVICE = "A job's weights file should be written by fedstride.save_weights(mode
 
 def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """A safetensors file that also says which tensors are trainable, frozen, buffers or tied."""
-    write_weights(weights_of(model), Path(path))
+    weights_of(model).save(Path(path))
 
 
 def weights_of(model: nn.Module) -> Weights:

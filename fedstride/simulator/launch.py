@@ -6,11 +6,13 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedstride.common.errors import describe
+from fedstride.common.errors import describe, users_code
 from fedstride.common.job.schema import Job
+from fedstride.common.loading import import_algorithm
 from fedstride.common.logs import log
 from fedstride.common.storage import files
-from fedstride.common.training.devices import DeviceChoice, use_device
+from fedstride.common.training.devices import DeviceChoice
+from fedstride.common.training.loading import find_task
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.rounds.scheduler import TICK
 from fedstride.coordinator.run.executor import Executor
@@ -20,6 +22,7 @@ from fedstride.launch import processes
 from fedstride.simulator.pool import InlinePool, Pool, ProcessPool
 from fedstride.simulator.simulation import Simulation
 from fedstride.simulator.site_runner import RunnerConfig
+from fedstride.worker.algorithms import imported_algorithm
 
 
 @dataclass(frozen=True)
@@ -75,8 +78,18 @@ def open_simulation(
         threads = resources.threads or processes.threads_each(job.workers)
         config = RunnerConfig(job.task, job.algorithm.name, folder, resources.device, threads)
         with _open_pool(config, path, job.workers.chosen, resources) as pool:
-            executor = Executor(job, folder, state, use_device(resources.device, threads))
+            anchored = _is_anchored(job, folder)
+            executor = Executor(
+                job, folder, state, resources.device, threads, keeps_anchors=anchored
+            )
             yield Simulation(executor, pool, data)
+
+
+@users_code()
+def _is_anchored(job: Job, folder: Path) -> bool:
+    find_task(job.task, folder)  # whose file may be what imports the algorithm
+    import_algorithm(job.algorithm.name, folder)
+    return imported_algorithm(job.algorithm)().anchored
 
 
 @contextmanager

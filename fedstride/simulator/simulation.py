@@ -117,7 +117,7 @@ def _download_size(assignment: pb.Assignment) -> int:
 
 class SiteStates:
     def __init__(self, executor: Executor) -> None:
-        self._store, self._is_anchored = executor.store, executor.updater.anchored
+        self._store, self._is_anchored = executor.store, executor.keeps_anchors
         self._unchecked = set(executor.run.state.members.blobs(anchored=self._is_anchored))
         """What an earlier process left."""
 

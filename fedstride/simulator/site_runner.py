@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedstride.common import allocator
+from fedstride.common.loading import import_algorithm
 from fedstride.common.privacy.accounting import Mechanism
 from fedstride.common.site import Site
 from fedstride.common.storage.blobs import rechunk, save
 from fedstride.common.storage.partial_file import SpareFiles
 from fedstride.common.tensors.deltas import Lengths
 from fedstride.common.training.devices import use_device
-from fedstride.common.training.loading import find_task, import_algorithm
+from fedstride.common.training.loading import find_task
 from fedstride.coordinator.aggregation.spool import Defect, SpoolWriter
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.hooks import Inputs

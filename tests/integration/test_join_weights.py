@@ -8,8 +8,8 @@ from torch import nn
 import fedstride
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job.reading import read_job
+from fedstride.common.tensors.safetensors_file import WeightsFile
 from fedstride.common.training.weights import Weights
-from fedstride.common.training.weights_file import read_weights
 from tests.support.federation import Federation
 from tests.support.scripts import CLIMB, Point, climb, site, weights_job
 from tests.support.tasks import Menagerie, bits
@@ -83,9 +83,10 @@ def test_another_model_is_refused_and_the_coordinator_is_told(fed):
 def test_every_kind_of_tensor_survives_the_file(tmp_path):
     model = Menagerie()
     fedstride.save_weights(torch.compile(model, backend="eager"), tmp_path / "file")
-    read, own = read_weights(tmp_path / "file"), Weights(model)
+    read, own = WeightsFile(tmp_path / "file"), Weights(model)
     assert read.manifest == own.manifest
-    assert all(bits(read[name]) == bits(own[name]) for name in own.manifest.by_name)
+    for packing in (own.manifest.moving, own.manifest.frozen):
+        assert list(map(bytes, read.pack(packing))) == list(map(bytes, own.pack(packing)))
 
 
 def test_new_weights_are_taken_up_until_a_round_has_finished(fed):
@@ -108,6 +109,6 @@ def test_a_bad_job_or_file_is_named(fed):
     with pytest.raises(FedstrideError, match="set one of task and weights"):
         read_job(fed.folder / "job.toml", ["task=task.py:T"])
     with pytest.raises(FedstrideError, match=r"initial\.safetensors is not a safetensors file"):
-        read_weights(fed.folder / "initial.safetensors")
+        WeightsFile(fed.folder / "initial.safetensors")
     with pytest.raises(FedstrideError, match="absent does not exist"):
-        read_weights(fed.folder / "absent")
+        WeightsFile(fed.folder / "absent")

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import fedstride
-from fedstride.algorithms.stride_plus import StridePlus
 from fedstride.common.algorithm import Block, GlobalRound, LocalRound
+from fedstride.coordinator.aggregation import algorithms
+from fedstride.worker.algorithms import StridePlus
 from tests.support.scripts import Point, climber, site, weights_job
 
 PLUS = {"name": "stride-plus", "average": False}
@@ -43,7 +44,7 @@ def test_two_rounds_by_hand(fed):
 
 def speed(present):
     """The move a round in the end, on a slope of 1. `present(dice, number)` says who takes part."""
-    dice, coordinator, held = np.random.default_rng(0), StridePlus(0.85), {}
+    dice, coordinator, held = np.random.default_rng(0), algorithms.StridePlus(0.85), {}
     coordinator.numbers, kept, history = {}, {"lead": np.zeros(1)}, [0.0]
     for number in range(1, 400):
         updates = []

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fedstride.common.algorithm import Algorithm, LocalRound, widened
+from fedstride.common.algorithm import Algorithm, LocalRound
 from fedstride.common.errors import SharedError
 from fedstride.common.storage.blobs import Bytes, map_file
+from fedstride.common.training.deltas import is_masked, widened
 from fedstride.common.training.weights import Weights, as_bytes, unpack
 from fedstride.proto import federation_pb2 as pb
 
@@ -139,7 +140,7 @@ class AlgorithmHooks:
         )
 
     def _not_finite(self) -> set[str]:
-        return {name for name in self._names if not widened(self._weights[name]).isfinite().all()}
+        return {name for name in self._names if is_masked(self._weights[name])}
 
     def _read(self, inputs: Inputs, which: str) -> list[Tensor] | None:
         if not (path := inputs.state.get(which) if which == "memory" else getattr(inputs, which)):

@@ -15,10 +15,10 @@ from fedstride.common.privacy.fixed_point import FixedPoint
 from fedstride.common.storage.blobs import Blob, Bytes, map_file
 from fedstride.common.tensors.compression import Codec
 from fedstride.common.tensors.deltas import require_moves
-from fedstride.common.training.loading import imported_algorithm
 from fedstride.common.training.seeding import seed_everything
 from fedstride.common.training.weights import Weights
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.algorithms import imported_algorithm
 from fedstride.worker.privacy.policy import require_still_buffers
 from fedstride.worker.rpc.directives import Withdrawn
 from fedstride.worker.storage.outbox import Payload

@@ -1,0 +1,117 @@
+"""The coordinator's halves of the built-in algorithms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedstride.common.algorithm import Algorithm, Block, GlobalRound, RampedMomentum
+from fedstride.common.tensors.dtypes import Array
+
+
+@dataclass
+class StridePlus(RampedMomentum):
+    """Supplies the part of the momentum that workers with old anchors cannot."""
+
+    momentum: float
+    keeps = ("lead",)  # the global, minus the mean that it was made from
+    looks_ahead = True
+    averages = True
+
+    def ahead_after(self, closing: GlobalRound) -> float:
+        """The coordinator's part of the next momentum. The lower the turnout, the older anchors."""
+        return self.momentum_in(closing.number + 1) * (1 - closing.turnout)
+
+    def combine(self, block: Block) -> Array:
+        lead = block.kept["lead"]
+        last_mean = block.start - lead
+        lead[:] = self.ahead_after(block.round) * (block.mean - last_mean)
+        return block.mean + lead
+
+    def conclude(self, closing: GlobalRound) -> None:
+        self.numbers["ahead"] = self.ahead_after(closing)
+
+
+@dataclass
+class FedAvgM(Algorithm):
+    """Hsu et al. 2019: momentum on the mean move. Nesterov's is DiLoCo's outer step."""
+
+    lr: float
+    momentum: float
+    nesterov: bool
+    keeps = ("velocity",)
+
+    def combine(self, block: Block) -> Array:
+        move, velocity = block.mean - block.start, block.kept["velocity"]
+        velocity[:] = self.momentum * velocity + move
+        step = move + self.momentum * velocity if self.nesterov else velocity
+        return block.start + self.lr * step
+
+
+@dataclass
+class FedAdam(Algorithm):
+    """Reddi et al. 2021: the mean move drives an adaptive optimiser."""
+
+    lr: float
+    momentum: float
+    beta2: float
+    tau: float
+    keeps = ("velocity", "variance")
+
+    def combine(self, block: Block) -> Array:
+        move = block.mean - block.start
+        velocity, variance = block.kept["velocity"], block.kept["variance"]
+        velocity += (1 - self.momentum) * (move - velocity)
+        variance += (1 - self.beta2) * self._pull(move * move, variance)
+        step: Array = velocity / (np.sqrt(variance) + self.tau)
+        return block.start + self.lr * step
+
+    def _pull(self, square: Array, variance: Array) -> Array:
+        return square - variance
+
+
+class FedYogi(FedAdam):
+    def _pull(self, square: Array, variance: Array) -> Array:
+        pull: Array = square * np.sign(square - variance)
+        return pull
+
+
+@dataclass
+class FedACG(Algorithm):
+    """Kim et al. 2024: sites train from a point ahead of the model."""
+
+    momentum: float
+    keeps = ("velocity",)
+    looks_ahead = True
+
+    def combine(self, block: Block) -> Array:
+        velocity = block.kept["velocity"]
+        velocity[:] = self.momentum * velocity + (block.mean - block.start)
+        return block.mean + self.momentum * velocity
+
+
+@dataclass
+class Scaffold(Algorithm):
+    """Infers each change of a site's control c_i from its update, so that only c travels."""
+
+    lr: float
+    keeps = ("shared", "total")  # c, and the sum of each site's examples * c_i
+
+    def combine(self, block: Block) -> Array:
+        closing, control, total = block.round, block.kept["shared"], block.kept["total"]
+        for site, update in zip(closing.contributors, block.updates(), strict=True):
+            gradient = (block.start - update) / (site.steps * closing.local_lr)
+            total += site.examples * np.where(update == block.start, 0, gradient - control)
+        control[:] = total / closing.federation_examples
+        move: Array = block.mean - block.start
+        return block.start + self.lr * move
+
+
+BUILT_IN: dict[str, Callable[..., Algorithm]] = {
+    "stride-plus": StridePlus,
+    "fedavgm": FedAvgM,
+    "fedadam": FedAdam,
+    "fedyogi": FedYogi,
+    "fedacg": FedACG,
+    "scaffold": Scaffold,
+}

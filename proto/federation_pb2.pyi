@@ -77,20 +77,28 @@ class Heartbeat(google.protobuf.message.Message):
     READY_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     DISMISSED_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     ready: builtins.bool
     """The task is loaded, and its model matches the manifest."""
     leaving: builtins.str
     """Why the worker is exiting, if it is."""
     dismissed: builtins.bool
     """The worker has recorded the run's End."""
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What this version can do beyond a plain job. A stream's first heartbeat decides: a worker that
+        lacks a feature which the job needs is sent an End that names it, and nothing else.
+        """
+
     def __init__(
         self,
         *,
         ready: builtins.bool = ...,
         leaving: builtins.str = ...,
         dismissed: builtins.bool = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dismissed", b"dismissed", "leaving", b"leaving", "ready", b"ready"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dismissed", b"dismissed", "features", b"features", "leaving", b"leaving", "ready", b"ready"]) -> None: ...
 
 global___Heartbeat = Heartbeat
 
@@ -156,7 +164,7 @@ class RunInfo(google.protobuf.message.Message):
     def site(self) -> global___Site: ...
     @property
     def recipe(self) -> global___Table:
-        """the part of the job that workers need"""
+        """the job's keys that workers need; a feature that is off has none"""
 
     @property
     def manifest(self) -> global___Manifest: ...
@@ -258,7 +266,7 @@ class Assignment(google.protobuf.message.Message):
     ANCHOR_FIELD_NUMBER: builtins.int
     TRAIN_FIELD_NUMBER: builtins.int
     EVALUATE_FIELD_NUMBER: builtins.int
-    STEPS_FIELD_NUMBER: builtins.int
+    DELTAS_FIELD_NUMBER: builtins.int
     GRANTED_FIELD_NUMBER: builtins.int
     SHARED_FIELD_NUMBER: builtins.int
     NUMBERS_FIELD_NUMBER: builtins.int
@@ -280,7 +288,7 @@ class Assignment(google.protobuf.message.Message):
         """absent until one of this worker's updates has counted"""
 
     @property
-    def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
+    def deltas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Delta]:
         """under compression, the way to `start` from recent globals"""
 
     @property
@@ -299,19 +307,21 @@ class Assignment(google.protobuf.message.Message):
         anchor: global___Anchor | None = ...,
         train: builtins.bool = ...,
         evaluate: builtins.bool = ...,
-        steps: collections.abc.Iterable[global___Step] | None = ...,
+        deltas: collections.abc.Iterable[global___Delta] | None = ...,
         granted: builtins.bool = ...,
         shared: global___Blob | None = ...,
         numbers: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         probe: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["anchor", b"anchor", "round_id", b"round_id", "shared", b"shared", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "probe", b"probe", "round_id", b"round_id", "shared", b"shared", "start", b"start", "steps", b"steps", "train", b"train"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "probe", b"probe", "round_id", b"round_id", "shared", b"shared", "start", b"start", "train", b"train"]) -> None: ...
 
 global___Assignment = Assignment
 
 @typing.final
-class Step(google.protobuf.message.Message):
+class Delta(google.protobuf.message.Message):
+    """The compressed difference from the global `base` to the next."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     BASE_FIELD_NUMBER: builtins.int
@@ -332,10 +342,12 @@ class Step(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["base", b"base", "difference", b"difference"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["base", b"base", "bits", b"bits", "difference", b"difference"]) -> None: ...
 
-global___Step = Step
+global___Delta = Delta
 
 @typing.final
 class Anchor(google.protobuf.message.Message):
+    """The worker's last round that counted, and the global that it started from."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
@@ -478,27 +490,37 @@ class UploadPart(google.protobuf.message.Message):
     CHUNK_FIELD_NUMBER: builtins.int
     CLOSING_FIELD_NUMBER: builtins.int
     UPDATE_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    SECURE_SUM_ANSWER_FIELD_NUMBER: builtins.int
     chunk: builtins.bytes
     @property
     def closing(self) -> global___Blob: ...
     @property
-    def update(self) -> global___Update: ...
+    def update(self) -> global___Update:
+        """The first part is one of these."""
+
+    @property
+    def refusal(self) -> global___Refusal: ...
+    @property
+    def secure_sum_answer(self) -> global___SecureSumAnswer: ...
     def __init__(
         self,
         *,
         chunk: builtins.bytes = ...,
         closing: global___Blob | None = ...,
         update: global___Update | None = ...,
+        refusal: global___Refusal | None = ...,
+        secure_sum_answer: global___SecureSumAnswer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind", "update", b"update"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind", "update", b"update"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["chunk", "closing", "update"] | None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind", "refusal", b"refusal", "secure_sum_answer", b"secure_sum_answer", "update", b"update"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind", "refusal", b"refusal", "secure_sum_answer", b"secure_sum_answer", "update", b"update"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["chunk", "closing", "update", "refusal", "secure_sum_answer"] | None: ...
 
 global___UploadPart = UploadPart
 
 @typing.final
 class Update(google.protobuf.message.Message):
-    """All of an update but its tensors, which follow only if it has examples and no defect."""
+    """The report of a round's work. Its tensors follow only if it has examples and no defect."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -568,9 +590,6 @@ class Update(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     EPSILON_FIELD_NUMBER: builtins.int
     KEYS_FIELD_NUMBER: builtins.int
-    PHASE_FIELD_NUMBER: builtins.int
-    SHARES_FIELD_NUMBER: builtins.int
-    RESTARTED_FIELD_NUMBER: builtins.int
     manifest_digest: builtins.str
     examples: builtins.int
     first_loss: builtins.float
@@ -578,7 +597,7 @@ class Update(google.protobuf.message.Message):
     train_loss: builtins.float
     test_examples: builtins.int
     defect: builtins.str
-    """why the worker has no tensors to offer"""
+    """why the tensors that it trained cannot count"""
     granted: builtins.bool
     """its tensors follow at once, from their start"""
     lost_memory: builtins.bool
@@ -588,14 +607,8 @@ class Update(google.protobuf.message.Message):
     steps: builtins.int
     epsilon: builtins.float
     """Under privacy.per_example: what the site has spent on this run, this update included, at the
-    job's delta. An update with a defect has it too.
+    job's delta.
     """
-    phase: global___Phase.ValueType
-    """Each answer to a SecureSumRequest is an Update too, of which only the round_id and these are set.
-    in MASK, the masked tensors follow
-    """
-    restarted: builtins.bool
-    """it has lost the attempt's secrets; a refusal is a `defect`"""
     @property
     def round_id(self) -> global___RoundId: ...
     @property
@@ -612,10 +625,8 @@ class Update(google.protobuf.message.Message):
 
     @property
     def keys(self) -> global___Keys:
-        """Under secure aggregation an update first comes with keys, and no tensors."""
+        """under secure aggregation, in place of the tensors"""
 
-    @property
-    def shares(self) -> global___Shares: ...
     def __init__(
         self,
         *,
@@ -635,18 +646,41 @@ class Update(google.protobuf.message.Message):
         steps: builtins.int = ...,
         epsilon: builtins.float = ...,
         keys: global___Keys | None = ...,
-        phase: global___Phase.ValueType = ...,
-        shares: global___Shares | None = ...,
-        restarted: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["keys", b"keys", "round_id", b"round_id", "shares", b"shares"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "phase", b"phase", "probed_examples", b"probed_examples", "restarted", b"restarted", "round_id", b"round_id", "scored_examples", b"scored_examples", "shares", b"shares", "state", b"state", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "train_loss", b"train_loss"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["keys", b"keys", "round_id", b"round_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "probed_examples", b"probed_examples", "round_id", b"round_id", "scored_examples", b"scored_examples", "state", b"state", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "train_loss", b"train_loss"]) -> None: ...
 
 global___Update = Update
 
 @typing.final
+class Refusal(google.protobuf.message.Message):
+    """The worker will not train the round."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_ID_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    EPSILON_FIELD_NUMBER: builtins.int
+    reason: builtins.str
+    epsilon: builtins.float
+    """as in an Update"""
+    @property
+    def round_id(self) -> global___RoundId: ...
+    def __init__(
+        self,
+        *,
+        round_id: global___RoundId | None = ...,
+        reason: builtins.str = ...,
+        epsilon: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["round_id", b"round_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["epsilon", b"epsilon", "reason", b"reason", "round_id", b"round_id"]) -> None: ...
+
+global___Refusal = Refusal
+
+@typing.final
 class SecureSumRequest(google.protobuf.message.Message):
-    """A question of secure aggregation."""
+    """What one phase of secure aggregation asks of a worker."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -685,8 +719,43 @@ class SecureSumRequest(google.protobuf.message.Message):
 global___SecureSumRequest = SecureSumRequest
 
 @typing.final
+class SecureSumAnswer(google.protobuf.message.Message):
+    """In MASK, a `shares` that is empty is followed by the masked tensors."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_ID_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    SHARES_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    RESTARTED_FIELD_NUMBER: builtins.int
+    phase: global___Phase.ValueType
+    refusal: builtins.str
+    """why it would not be safe to answer"""
+    restarted: builtins.bool
+    """the worker has lost the attempt's secrets"""
+    @property
+    def round_id(self) -> global___RoundId: ...
+    @property
+    def shares(self) -> global___Shares: ...
+    def __init__(
+        self,
+        *,
+        round_id: global___RoundId | None = ...,
+        phase: global___Phase.ValueType = ...,
+        shares: global___Shares | None = ...,
+        refusal: builtins.str = ...,
+        restarted: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["kind", b"kind", "refusal", b"refusal", "restarted", b"restarted", "round_id", b"round_id", "shares", b"shares"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "phase", b"phase", "refusal", b"refusal", "restarted", b"restarted", "round_id", b"round_id", "shares", b"shares"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["shares", "refusal", "restarted"] | None: ...
+
+global___SecureSumAnswer = SecureSumAnswer
+
+@typing.final
 class Keys(google.protobuf.message.Message):
-    """Made anew for each attempt."""
+    """A worker's public keys, made anew for each attempt."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -851,6 +920,8 @@ global___Verdict = Verdict
 
 @typing.final
 class Manifest(google.protobuf.message.Message):
+    """The model's tensors, in the order of its state dict."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TENSORS_FIELD_NUMBER: builtins.int

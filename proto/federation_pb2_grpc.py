@@ -83,7 +83,7 @@ class FederationServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Upload(self, request_iterator, context):
-        """An update, then (once granted) its chunks and their closing; answered with a verdict.
+        """A first part, then (once granted) any chunks and their closing; answered with a verdict.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

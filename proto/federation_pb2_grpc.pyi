@@ -43,7 +43,7 @@ class FederationStub:
         fedstride.proto.federation_pb2.UploadPart,
         fedstride.proto.federation_pb2.UploadReply,
     ]
-    """An update, then (once granted) its chunks and their closing; answered with a verdict."""
+    """A first part, then (once granted) any chunks and their closing; answered with a verdict."""
 
 class FederationAsyncStub:
     """Every call is made by a worker over mutual TLS. The certificate alone says who is calling."""
@@ -70,7 +70,7 @@ class FederationAsyncStub:
         fedstride.proto.federation_pb2.UploadPart,
         fedstride.proto.federation_pb2.UploadReply,
     ]
-    """An update, then (once granted) its chunks and their closing; answered with a verdict."""
+    """A first part, then (once granted) any chunks and their closing; answered with a verdict."""
 
 class FederationServicer(metaclass=abc.ABCMeta):
     """Every call is made by a worker over mutual TLS. The certificate alone says who is calling."""
@@ -105,6 +105,6 @@ class FederationServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[fedstride.proto.federation_pb2.UploadPart],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[fedstride.proto.federation_pb2.UploadReply], collections.abc.AsyncIterator[fedstride.proto.federation_pb2.UploadReply]]:
-        """An update, then (once granted) its chunks and their closing; answered with a verdict."""
+        """A first part, then (once granted) any chunks and their closing; answered with a verdict."""
 
 def add_FederationServicer_to_server(servicer: FederationServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

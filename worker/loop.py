@@ -16,7 +16,7 @@ from fedstride.worker.rpc.channel import DEFAULT_LEASE
 from fedstride.worker.rpc.directives import Directive, Withdrawn
 from fedstride.worker.rpc.identity import Identity
 from fedstride.worker.rpc.link import Link
-from fedstride.worker.rpc.transfers import Transfers
+from fedstride.worker.rpc.transfers import Transfers, Upload
 from fedstride.worker.storage.outbox import Outbox, Payload
 from fedstride.worker.storage.store import GlobalStore
 from fedstride.worker.stride import Unstable
@@ -97,11 +97,13 @@ class Worker:
         assignment, began = directive.assignment, time.monotonic()
         try:
             payload = self._payload(session, directive)
-            verdict = self._transfers.upload(payload, directive)
+            verdict = self._transfers.upload(
+                Upload(pb.UploadPart(update=payload.update), payload.tensors), directive
+            )
         except Unstable as refusal:
-            refused = pb.Update(round_id=assignment.round_id, defect=str(refusal))
+            refused = pb.Refusal(round_id=assignment.round_id, reason=str(refusal))
             with suppress(Withdrawn):
-                self._transfers.upload(Payload(refused, []), directive)
+                self._transfers.upload(Upload(pb.UploadPart(refusal=refused)), directive)
             raise
         except Withdrawn:
             log.info("round %d is over, or was changed", assignment.round_id.round)
@@ -124,12 +126,11 @@ class Worker:
             masked = self._masked = MaskedUpdate(payload, start, session)
         return masked.announcement()
 
-    def _answer(self, question: pb.SecureSumRequest) -> Payload:
+    def _answer(self, question: pb.SecureSumRequest) -> Upload:
         if self._masked and self._masked.can_answer(question):
             return self._masked.answer(question, self._openings)
-        return Payload(
-            pb.Update(round_id=question.round_id, phase=question.phase, restarted=True), []
-        )
+        lost = pb.SecureSumAnswer(round_id=question.round_id, phase=question.phase, restarted=True)
+        return Upload(pb.UploadPart(secure_sum_answer=lost))
 
 
 def _report(update: pb.Update, verdict: pb.Verdict, seconds: float) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import grpc
 
+from fedstride.common.job.conflicts import WORKER_FEATURES
 from fedstride.common.storage.blobs import Blob
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.transport.address import Address
@@ -51,7 +52,7 @@ async def attend(credential: Credential) -> None:
 
 async def beat(stream: Any, ended: asyncio.Event) -> None:
     while not ended.is_set():
-        await stream.write(pb.Heartbeat(ready=True))
+        await stream.write(pb.Heartbeat(ready=True, features=WORKER_FEATURES))
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(ended.wait(), DEFAULT_LEASE / BEATS_PER_LEASE)
     await stream.write(pb.Heartbeat(dismissed=True))

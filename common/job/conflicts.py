@@ -27,6 +27,9 @@ TASK = "a loop that the worker itself runs"
 STEPS = "each site's number of steps"
 RATE = "a learning rate"
 
+# What a feature can need of each worker's version. A change to one's meaning takes a new name.
+WORKER_FEATURES = SITE_STATE, SECURE_SUM, DP_SGD = "site-state", "secure-sum", "dp-sgd"
+
 
 class Feature(NamedTuple):
     name: str
@@ -34,6 +37,7 @@ class Feature(NamedTuple):
     needs: Sequence[str] = ()
     rules_out: Mapping[str, str] = {}
     """Each need that it cannot meet, with the reason."""
+    worker_feature: str = ""
 
 
 FEATURES = [
@@ -42,6 +46,7 @@ FEATURES = [
         lambda job: job.privacy.secure_aggregation,
         [FIXED_SHARES, SEVERAL, FEW],
         {SINGLE_UPDATES: "which masks hide", PLAIN_NUMBERS: "and masked numbers do not compress"},
+        SECURE_SUM,
     ),
     Feature(
         PER_SITE,
@@ -54,6 +59,7 @@ FEATURES = [
         lambda job: job.privacy.per_example,
         [TASK],
         {STEPS: "which is withheld"},
+        DP_SGD,
     ),
     Feature(
         "a median, trimmed mean or norm bound",
@@ -73,12 +79,17 @@ FEATURES = [
         },
     ),
     Feature(
-        "transport.compression", lambda job: job.transport.compression != "none", [PLAIN_NUMBERS]
+        "transport.compression",
+        lambda job: job.transport.compression != "none",
+        [PLAIN_NUMBERS],
+        worker_feature=SITE_STATE,
     ),
+    Feature("local.steps", lambda job: job.local.steps, worker_feature=SITE_STATE),
     Feature(
         "scaffold",
         lambda job: job.algorithm.name == "scaffold",
         [SINGLE_UPDATES, WHOLE_UPDATES, STEPS, RATE],
+        worker_feature=SITE_STATE,
     ),
     Feature("workers.quorum", lambda job: job.workers.quorum, [KNOWN_SIZE]),
     Feature(
@@ -104,6 +115,11 @@ FEATURES = [
 ]
 
 
+def worker_features(job: "Job") -> dict[str, str]:
+    """Each feature that the job needs of its workers, with a setting that needs it."""
+    return {f.worker_feature: f.name for f in FEATURES if f.worker_feature and f.is_used(job)}
+
+
 def refuse_conflicts(job: "Job") -> None:
     algorithm, chosen = job.algorithm, job.workers.chosen
     used = [feature for feature in FEATURES if feature.is_used(job)]
@@ -121,7 +137,7 @@ def refuse_conflicts(job: "Job") -> None:
 
 
 def refuse_idle_keys(job: "Job") -> None:
-    """For a job as a user wrote it. One that was stored or sent holds every key, with defaults."""
+    """For a job as a user wrote it. One that was stored holds every key, with defaults."""
     algorithm, privacy = job.algorithm, job.privacy
     scripts = "in a job that names weights, since each site's script runs its own loop"
     idle = [

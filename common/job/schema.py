@@ -310,10 +310,26 @@ class Job(Recipe):
             )
 
     def recipe(self) -> dict[str, JsonValue]:
-        recipe = self.model_dump(include=set(Recipe.model_fields))
-        if self.algorithm.name not in BUILT_IN:  # its class's name, but not its file's
-            recipe["algorithm"]["name"] = ":" + self.algorithm.name.rpartition(":")[2]
-        return recipe
+        """The keys that workers are sent: none of a feature that is off, so that it stops nobody.
+
+        Whatever decides the arithmetic is spelt out, since a worker's defaults may be other ones.
+        """
+        local, algorithm, privacy = self.local, self.algorithm, self.privacy
+        own = {"algorithm": {"average", "trim", "max_share"}}  # the coordinator's alone
+        keys = self.model_dump(include=set(Recipe.model_fields), exclude=own, exclude_defaults=True)
+        length = {"steps": local.steps} if local.steps else {"epochs": local.epochs or 1}
+        keys["seed"] = self.seed
+        keys.setdefault("local", {}).update(length, batch_size=local.batch_size, lr=local.lr)
+        if is_built_in := algorithm.name in BUILT_IN:
+            given = {key: each for key, each in algorithm.arguments().items() if each is not None}
+            keys.setdefault("algorithm", {}).update(given)
+        # Of a user's own algorithm, the class's name, but not the file's.
+        name = algorithm.name if is_built_in else ":" + algorithm.name.rpartition(":")[2]
+        keys["algorithm"]["name"] = name
+        if privacy.secure_aggregation or privacy.is_differential:
+            spelt = privacy.model_dump(include={"range", "per_site", "per_example"})
+            keys["privacy"] |= {key: value for key, value in spelt.items() if value}
+        return keys
 
 
 def split_name(name: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """What a run asks of each seated worker. No I/O."""
 
 from fedstride.common import limits
+from fedstride.common.job.conflicts import worker_features
 from fedstride.common.job.schema import Job
 from fedstride.common.job.wire import to_table
 from fedstride.common.storage.blobs import CHUNK, Blob
@@ -16,7 +17,7 @@ class Assignments:
         self, job: Job, state: RunState, manifest: Manifest, update_size: int, *, has_tests: bool
     ) -> None:
         self._job, self._state, self.manifest = job, state, manifest
-        self.update_size = update_size
+        self.update_size, self.worker_features = update_size, worker_features(job)
         self.sites_evaluate = has_tests and not job.privacy.is_differential
         self._run_info = pb.RunInfo(
             run=state.run,
@@ -71,13 +72,13 @@ class Assignments:
     def delivering(self, model: Blob) -> pb.Assignment:
         """An assignment that only brings a worker this model."""
         steps = self._state.model.steps if model == self._state.model.head.blob else []
-        return pb.Assignment(start=model.to_proto(), steps=[step.to_proto() for step in steps])
+        return pb.Assignment(start=model.to_proto(), deltas=[step.to_proto() for step in steps])
 
     def named(self, directive: pb.Directive, digest: str) -> Blob | None:
         """The blob of this digest, if the directive lets its worker download it."""
         given = directive.end.result if directive.HasField("end") else directive.assignment
         blobs = [self._run_info.frozen, given.start, given.shared]
-        blobs += [step.difference for step in given.steps]
+        blobs += [delta.difference for delta in given.deltas]
         found = (Blob.if_named(blob) for blob in blobs if blob.digest == digest)
         return next(found, None) if given.HasField("start") else None
 

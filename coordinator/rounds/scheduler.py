@@ -5,7 +5,7 @@ driver must do meanwhile.
 """
 
 import math
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from typing import Any, TypeAlias, TypeVar
 
 from fedstride.common import limits
@@ -50,6 +50,8 @@ class Scheduler:
         self.time: float | None = None
         """The last that was handed in."""
         self._ending_since = 0.0
+        self._outdated: dict[str, str] = {}
+        """Why each worker that lacks a feature is refused."""
 
     # Events
 
@@ -60,8 +62,20 @@ class Scheduler:
             self.roster.renew_leases(self.now, _RECONNECTING)
         self.now += min(gap, _PAUSE)
 
+    def check_features(self, name: str, features: Collection[str]) -> None:
+        """Refuse a worker whose version lacks what the job needs, until it connects again."""
+        self._outdated.pop(name, None)
+        needs = self.assignments.worker_features.items()
+        if lacks := [f"{each} (for {user})" for each, user in needs if each not in features]:
+            reason = f"the fedstride of {name} lacks {' and '.join(lacks)}, and must be upgraded"
+            self._outdated[name] = reason
+            self.roster.leave(name, reason)
+            log.warning("%s", reason)
+
     def hear(self, name: str, index: int, heartbeat: pb.Heartbeat) -> bool:
-        """Says whether the heartbeat may change a decision."""
+        """Take in a heartbeat, and say whether it may change a decision."""
+        if name in self._outdated:
+            return False
         self.roster.hear(name, self.now)
         if heartbeat.dismissed and self.end is not None:
             self.roster.dismissed.add(name)
@@ -106,6 +120,12 @@ class Scheduler:
             return self.reject(name, update.defect[: limits.REASON_LENGTH], update)
         return None
 
+    def refuse(self, name: str, refusal: pb.Refusal) -> pb.Verdict:
+        """Take a worker's refusal to train as a report that holds nothing but a defect."""
+        report = pb.Update(round_id=refusal.round_id, epsilon=refusal.epsilon)
+        report.defect = refusal.reason or "it refused"
+        return self.offer(name, report) or UNWANTED
+
     def accept(self, name: str, update: pb.Update, move: Lengths | None = None) -> pb.Verdict:
         if not (self.round and self.round.wants(name)):
             return UNWANTED
@@ -124,6 +144,8 @@ class Scheduler:
     def directive(self, name: str) -> pb.Directive:
         if self.end is not None:
             return pb.Directive(end=self.end)
+        if name in self._outdated:
+            return pb.Directive(end=pb.End(failure=self._outdated[name]))
         if self.round and self.round.wants(name):
             return pb.Directive(assignment=self.assignments.of(self.round, name))
         if self.sum and self.sum.wants(name):

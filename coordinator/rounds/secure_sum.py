@@ -77,7 +77,7 @@ class SecureSum:
             question.survivors.extend(self.peers[each].index for each in self.survivors)
         return question
 
-    def take(self, name: str, reply: pb.Update) -> None:
+    def take(self, name: str, reply: pb.SecureSumAnswer) -> None:
         """In the MASK phase, once the update is spooled."""
         assert self.wants(name) and reply.phase == self.phase
         subjects = {pb.SHARE: [*self.peers], pb.MASK: [], pb.REVEAL: [*self._answers[pb.SHARE]]}
@@ -86,8 +86,8 @@ class SecureSum:
         }
         if reply.restarted:
             self._dropped[name] = "it restarted"
-        elif reply.defect:
-            self._refuse(name, reply.defect[: limits.REASON_LENGTH])
+        elif reply.refusal:
+            self._refuse(name, reply.refusal[: limits.REASON_LENGTH])
         elif {index: len(share) for index, share in reply.shares.shares.items()} != expected:
             self._refuse(name, "its shares are malformed")
         else:

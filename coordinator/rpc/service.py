@@ -64,11 +64,15 @@ class Service:
         changed = loop.streams[name] = asyncio.Event()
         loop.scheduler.roster.connected.add(name)
         loop.scheduler.hear(name, caller.index, pb.Heartbeat())
-        speaking = asyncio.create_task(self._speak(context, caller, changed))
+        checked = asyncio.Event()
+        speaking = asyncio.create_task(self._speak(context, caller, checked, changed))
         speaking.add_done_callback(self._check_speaker)
         try:
             while isinstance(heartbeat := await context.read(), pb.Heartbeat):
                 loop.auth.charge(caller.key)
+                if not checked.is_set():
+                    loop.scheduler.check_features(name, heartbeat.features)
+                    checked.set()
                 if loop.scheduler.hear(name, caller.index, heartbeat):
                     loop.wake()
                 changed.set()  # the moment to look at its certificate's age
@@ -77,12 +81,16 @@ class Service:
             del loop.streams[name]
             loop.scheduler.roster.connected.discard(name)
 
-    async def _speak(self, context: Context, caller: Caller, changed: asyncio.Event) -> None:
+    async def _speak(
+        self, context: Context, caller: Caller, checked: asyncio.Event, changed: asyncio.Event
+    ) -> None:
+        """Send the RunInfo and then, once the worker's features are `checked`, each directive."""
         renewal_due = self._authority.renewal_due(caller.certificate)
         told = None
         with suppress(grpc.aio.BaseError):  # a broken stream ends the reading too
             run_info = self._loop.scheduler.assignments.run_info
             await context.write(pb.Directive(run_info=run_info(caller.name, caller.index)))
+            await checked.wait()
             while True:
                 changed.clear()
                 if datetime.now(timezone.utc) >= renewal_due:
@@ -91,7 +99,7 @@ class Service:
                     renewal_due = self._authority.renewal_due(renewed)
                     await context.write(pb.Directive(renewal=renewal))
                 if (directive := self._loop.scheduler.directive(caller.name)) != told:
-                    # Never on a new stream, in case an enclosure was too much for the last.
+                    # Never on a new stream, in case an inline blob was too much for the last.
                     is_new, told = told is None, directive
                     await context.write(directive if is_new else self._with_inline_blob(directive))
                 await changed.wait()
@@ -99,8 +107,8 @@ class Service:
     def _with_inline_blob(self, directive: pb.Directive) -> pb.Directive:
         """Add the one blob that an assignment's worker needs, if that is known and small."""
         assignment, scheduler = directive.assignment, self._loop.scheduler
-        blob = assignment.steps[-1].difference if assignment.steps else assignment.start
-        is_known = not assignment.steps or assignment.anchor.round == assignment.round_id.round - 1
+        blob = assignment.deltas[-1].difference if assignment.deltas else assignment.start
+        is_known = not assignment.deltas or assignment.anchor.round == assignment.round_id.round - 1
         if not (blob.digest and is_known and scheduler.assignments.is_small(blob.size)):
             return directive
         scheduler.note_download(blob.size)

@@ -36,20 +36,26 @@ class Transfers:
             data = shared_map(self._loop.executor.store.path(blob))
             for offset in range(request.offset, blob.size, CHUNK):
                 chunk = data[offset : offset + CHUNK]
-                await _patiently(context.write(frame([chunk])))
+                await _with_timeout(context.write(frame([chunk])))
                 scheduler.note_download(len(chunk))
         closing = pb.DownloadPart(closing=blob.to_proto())
-        await _patiently(context.write(closing.SerializeToString()))
+        await _with_timeout(context.write(closing.SerializeToString()))
 
     async def upload(self, _: object, context: Context, caller: Caller) -> None:
-        update = _expect("update", await _patiently(context.read())).update
-        receive = self._receive_answer if update.phase else self._receive_update
+        first = _expect(
+            await _with_timeout(context.read()), "update", "refusal", "secure_sum_answer"
+        )
         try:
-            verdict = await receive(update, context, caller)
+            if first.HasField("update"):
+                verdict = await self._receive_update(first.update, context, caller)
+            elif first.HasField("refusal"):
+                verdict = self._loop.scheduler.refuse(caller.name, first.refusal)
+            else:
+                verdict = await self._receive_answer(first.secure_sum_answer, context, caller)
         except Damaged:
             verdict = pb.Verdict(outcome=pb.Verdict.RESEND)
         self._loop.wake()
-        await _patiently(context.write(pb.UploadReply(verdict=verdict)))
+        await _with_timeout(context.write(pb.UploadReply(verdict=verdict)))
 
     async def _receive_update(
         self, update: pb.Update, context: Context, caller: Caller
@@ -59,26 +65,25 @@ class Transfers:
             return verdict
         assert scheduler.round
         try:
-            if update.examples and not self._loop.run.job.privacy.secure_aggregation:
+            if update.examples and not scheduler.exchanges_keys:
                 move = await self._spool(scheduler.round, context, caller, update.granted)
         except Defect as error:
             return scheduler.reject(caller.name, str(error), update)
         return self._loop.scheduler.accept(caller.name, update, move)
 
     async def _receive_answer(
-        self, reply: pb.Update, context: Context, caller: Caller
+        self, reply: pb.SecureSumAnswer, context: Context, caller: Caller
     ) -> pb.Verdict:
-        """To a question of secure aggregation."""
         scheduler, name = self._loop.scheduler, caller.name
         if not ((secure := scheduler.sum) and secure.wants(name) and reply.phase == secure.phase):
             return UNWANTED
         if reply.round_id != scheduler.assignments.round_id(secure.round, name):
             return UNWANTED
         try:
-            if reply.phase == pb.MASK and not (reply.defect or reply.restarted):
+            if reply.phase == pb.MASK and reply.HasField("shares"):
                 await self._spool(secure.round, context, caller, is_granted=False)
         except Defect as error:
-            reply.defect = str(error)
+            reply.refusal = str(error)
         if not secure.wants(name):
             return UNWANTED
         secure.take(name, reply)
@@ -87,35 +92,35 @@ class Transfers:
     async def _spool(
         self, round_: Round, context: Context, caller: Caller, is_granted: bool
     ) -> Lengths:
-        """Returns how far the update moved."""
+        """Receive an update's tensors into the spool, and return how far they moved."""
         # The grant comes before any chunk: gRPC would buffer those that we were not ready for.
         async with self._uploads:
             spool = self._loop.executor.spool
             writer = await in_thread(spool.writer, round_.number, caller.index, is_granted)
             try:
                 if not is_granted:
-                    await _patiently(
+                    await _with_timeout(
                         context.write(pb.UploadReply(grant=writer.incoming.resumed_at))
                     )
-                while isinstance(part := await _patiently(context.read()), memoryview):
+                while isinstance(part := await _with_timeout(context.read()), memoryview):
                     await in_thread(writer.add, part)
                     round_.bytes_up += len(part)
-                closing = _expect("closing", part).closing
+                closing = _expect(part, "closing").closing
                 await in_thread(writer.close, closing.size, closing.digest)
             finally:
                 writer.incoming.settle()
         return writer.inspection.move
 
 
-def _expect(kind: str, part: object) -> pb.UploadPart:
+def _expect(part: object, *kinds: str) -> pb.UploadPart:
     # A cut stream reads just like one that ended, so only a closing part completes an update.
-    if not isinstance(part, pb.UploadPart) or part.WhichOneof("kind") != kind:
-        raise Abort(grpc.StatusCode.INVALID_ARGUMENT, f"expected the {kind}")
+    if not isinstance(part, pb.UploadPart) or part.WhichOneof("kind") not in kinds:
+        raise Abort(grpc.StatusCode.INVALID_ARGUMENT, f"expected the {kinds[0]}")
     return part
 
 
-async def _patiently(step: Awaitable[Result]) -> Result:
-    """A stalled transfer must give its place to others in the end."""
+async def _with_timeout(step: Awaitable[Result]) -> Result:
+    """Await one step of a transfer, which gives its place to others if it stalls."""
     task = asyncio.ensure_future(step)
     try:
         # Not wait_for, which before Python 3.12 can swallow the cancellation of its caller.

@@ -41,9 +41,9 @@ class Step(BaseModel):
     difference: Blob
     bits: int
 
-    def to_proto(self) -> pb.Step:
+    def to_proto(self) -> pb.Delta:
         base, difference = self.base.to_proto(), self.difference.to_proto()
-        return pb.Step(base=base, difference=difference, bits=self.bits)
+        return pb.Delta(base=base, difference=difference, bits=self.bits)
 
 
 class ModelState(BaseModel):

@@ -108,7 +108,7 @@ class Simulation:
 
 def _download_size(assignment: pb.Assignment) -> int:
     """What a worker would fetch, whose newest global is its anchor."""
-    size, steps = assignment.start.size, assignment.steps
+    size, steps = assignment.start.size, assignment.deltas
     for index, step in enumerate(steps):
         if step.base == assignment.anchor.blob:
             size = sum(later.difference.size for later in steps[index:])

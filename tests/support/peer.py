@@ -5,6 +5,7 @@ import queue
 import grpc
 import pytest
 
+from fedstride.common.job.conflicts import WORKER_FEATURES
 from fedstride.common.storage.blobs import CHUNK, Blob
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.transport.credentials import Credential
@@ -25,7 +26,7 @@ class Peer:
         self.heartbeats = queue.SimpleQueue()
 
     def attend(self):
-        self.heartbeats.put(pb.Heartbeat(ready=True))
+        self.heartbeats.put(pb.Heartbeat(ready=True, features=WORKER_FEATURES))
         self.stream = self.stub.Attend(iter(self.heartbeats.get, None), timeout=120)
         self.manifest = Manifest.from_proto(next(self.stream).run_info.manifest)
         return self

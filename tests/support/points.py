@@ -23,7 +23,6 @@ from fedstride.worker.privacy.secure_sum import OpenedSums
 from fedstride.worker.rpc import identity, transfers
 from fedstride.worker.rpc.directives import Directive
 from fedstride.worker.rpc.link import Link
-from fedstride.worker.storage.outbox import Payload
 from fedstride.worker.storage.store import GlobalStore, InputFiles
 from fedstride.worker.stride import Stride
 from fedstride.worker.training.trainer import Trainer
@@ -33,7 +32,7 @@ _ROUND_OF = {
     pb.Assignment: lambda assignment: assignment.round_id.round,
     pb.Update: lambda update: update.round_id.round,
     Directive: lambda directive: directive.assignment.round_id.round,
-    Payload: lambda payload: payload.update.round_id.round,
+    transfers.Upload: lambda upload: upload.first.ListFields()[0][1].round_id.round,
     SiteWork: lambda work: pb.Assignment.FromString(work.assignment).round_id.round,
     Round: lambda round_: round_.number,
     GlobalRound: lambda closing: closing.number,
@@ -95,7 +94,9 @@ def before_verdict(number):
 
 
 def after_first_reply(phase):
-    return Point("after", SecureSum.take, lambda call: call.nearest(pb.Update).phase == phase)
+    return Point(
+        "after", SecureSum.take, lambda call: call.nearest(pb.SecureSumAnswer).phase == phase
+    )
 
 
 def before_closing(number):

@@ -51,7 +51,7 @@ class Attempt:
         return self.sum.advance(0)
 
     def answer(self, index, question):
-        worker, reply = self.workers[index], pb.Update(phase=question.phase)
+        worker, reply = self.workers[index], pb.SecureSumAnswer(phase=question.phase)
         if question.phase == pb.SHARE:
             reply.shares.CopyFrom(worker.share(question.peers))
         elif question.phase == pb.REVEAL:

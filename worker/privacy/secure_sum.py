@@ -14,6 +14,7 @@ from fedstride.common.storage.blobs import Blob, Bytes
 from fedstride.common.tensors.deltas import shares
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.privacy.masking import Masker, Unsafe
+from fedstride.worker.rpc.transfers import Upload
 from fedstride.worker.storage.outbox import Payload
 from fedstride.worker.training.session import Session
 
@@ -93,8 +94,8 @@ class MaskedUpdate:
         is_listed = any(peer.keys == self._masker.keys for peer in question.peers.peers)
         return question.round_id == self.round_id and (is_listed or self.is_used)
 
-    def answer(self, question: pb.SecureSumRequest, openings: OpenedSums) -> Payload:
-        reply, tensors = pb.Update(round_id=self.round_id, phase=question.phase), None
+    def answer(self, question: pb.SecureSumRequest, openings: OpenedSums) -> Upload:
+        reply, tensors = pb.SecureSumAnswer(round_id=self.round_id, phase=question.phase), None
         try:
             if question.phase == pb.SHARE:
                 reply.shares.CopyFrom(self._masker.share(question.peers))
@@ -102,6 +103,7 @@ class MaskedUpdate:
                 # Once it is sent, the others can open the sum without this worker's consent.
                 openings.check(self._subjects, set(question.inbox.shares))
                 hiding, update = self._masker.masks(question.inbox), self._payload.tensors
+                reply.shares.SetInParent()
                 tensors = _Regenerated(
                     partial(self._fixed.encode, self._start, update, self._share(), hiding)
                 )
@@ -110,8 +112,8 @@ class MaskedUpdate:
                 openings.record(self._subjects, set(question.survivors))
                 reply.shares.CopyFrom(revealed)
         except Unsafe as refusal:
-            reply.defect = str(refusal)
-        return Payload(reply, tensors or [])
+            reply.refusal = str(refusal)
+        return Upload(pb.UploadPart(secure_sum_answer=reply), tensors or ())
 
     def _share(self) -> float:
         assert self._masker.peers is not None

@@ -10,6 +10,7 @@ import grpc
 
 from fedstride.common import limits
 from fedstride.common.errors import FedstrideError
+from fedstride.common.job.conflicts import WORKER_FEATURES
 from fedstride.common.logs import log
 from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
@@ -123,6 +124,7 @@ class Link:
                 heartbeat = self._heartbeat()
             if heartbeat is None:
                 return
+            heartbeat.features.extend(WORKER_FEATURES)
             yield heartbeat
 
     def _heartbeat(self) -> pb.Heartbeat:

@@ -1,11 +1,11 @@
 """Downloads and uploads that outlast a broken link, and resume where it broke."""
 
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import grpc
 
@@ -18,10 +18,14 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.rpc.channel import TRIES, PermanentErrors, open_channel, pause_after
 from fedstride.worker.rpc.directives import Directive
 from fedstride.worker.rpc.identity import Identity
-from fedstride.worker.storage.outbox import Payload
 from fedstride.worker.storage.store import GlobalStore
 
 Result = TypeVar("Result")
+
+
+class Upload(NamedTuple):
+    first: pb.UploadPart
+    tensors: Iterable[Bytes] = ()
 
 
 class _Cut(Exception):
@@ -57,11 +61,9 @@ class Transfers:
 
         return self._persist("A download", attempt, directive)
 
-    def upload(self, payload: Payload, directive: Directive) -> pb.Verdict:
+    def upload(self, upload: Upload, directive: Directive) -> pb.Verdict:
         for _ in range(TRIES):
-            verdict = self._persist(
-                "An upload", partial(self._offer, payload, directive), directive
-            )
+            verdict = self._persist("An upload", partial(self._offer, upload, directive), directive)
             if verdict.outcome != pb.Verdict.RESEND:
                 break
         else:
@@ -79,12 +81,12 @@ class Transfers:
             self._channel.close()
         self._channel = self._stub = None
 
-    def _offer(self, payload: Payload, directive: Directive, stub: _Stub) -> pb.Verdict:
+    def _offer(self, upload: Upload, directive: Directive, stub: _Stub) -> pb.Verdict:
         grants: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        if payload.tensors and directive.message.assignment.granted:
-            payload.update.granted = True
+        if upload.tensors and directive.message.assignment.granted:
+            upload.first.update.granted = True
             grants.put(0)
-        call = stub.Upload(_parts(payload, grants.get, self._store.durable))
+        call = stub.Upload(_parts(upload, grants.get, self._store.durable))
         directive.on_withdrawal(call.cancel)
         try:
             for reply in call:
@@ -130,16 +132,16 @@ def _chunks_from(stub: _Stub, blob: Blob, directive: Directive, offset: int) -> 
 
 
 def _parts(
-    payload: Payload, granted: Callable[[], int | None], durable: Future[None]
+    upload: Upload, granted: Callable[[], int | None], durable: Future[None]
 ) -> Iterator[bytes]:
     """Runs on a thread of gRPC's."""
-    if not payload.tensors and durable.exception():
+    if not upload.tensors and durable.exception():
         return
-    yield pb.UploadPart(update=payload.update).SerializeToString()
+    yield upload.first.SerializeToString()
     if (offset := granted()) is None:
         return
     hasher = Hasher()
-    for pieces in regroup(payload.tensors):
+    for pieces in regroup(upload.tensors):
         part = frame(pieces)
         hasher.add(memoryview(part)[-sum(map(len, pieces)) :])
         if hasher.size > offset:

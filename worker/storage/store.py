@@ -94,8 +94,8 @@ class InputFiles:
 
     def gather(self, packing: Packing, frozen: Blob) -> Inputs:
         """Before training, what no assignment can name any more is deleted."""
-        steps, shared = self._assignment.steps, Blob.if_named(self._assignment.shared)
-        rebuilt = self._rebuild(packing, self._start, steps) if steps else None
+        deltas, shared = self._assignment.deltas, Blob.if_named(self._assignment.shared)
+        rebuilt = self._rebuild(packing, self._start, deltas) if deltas else None
         if not self._assignment.train:  # a round may still be open, and need all that is here
             return Inputs(rebuilt or self._download(self._start))
         self._store.keep_only(filter(None, [self._start, self._anchor, frozen, shared]))
@@ -119,12 +119,12 @@ class InputFiles:
             log.warning("the %s is damaged or missing, so round %d does without", what, number)
         return path
 
-    def _rebuild(self, packing: Packing, wanted: Blob, steps: Sequence[pb.Step]) -> Path | None:
-        """From the newest global held. The steps on offer are smaller than a whole one."""
-        if (path := self._store.find(wanted)) or not steps:
+    def _rebuild(self, packing: Packing, wanted: Blob, deltas: Sequence[pb.Delta]) -> Path | None:
+        """From the newest global held. The deltas on offer are smaller than a whole one."""
+        if (path := self._store.find(wanted)) or not deltas:
             return path
-        last = steps[-1]
-        if base := self._rebuild(packing, Blob.from_proto(last.base), steps[:-1]):
+        last = deltas[-1]
+        if base := self._rebuild(packing, Blob.from_proto(last.base), deltas[:-1]):
             difference = self._download(Blob.from_proto(last.difference))
             self._store.put(Codec(packing, last.bits).apply(base, difference))
         return self._store.find(wanted)

@@ -1,4 +1,4 @@
-# A coordinator and four workers over mutual TLS: `docker compose up`. See docs/deployment.md.
+# A coordinator and four workers over mutual TLS: `docker compose up`. See docs/guides/deployment.md.
 name: fedstride
 
 x-container: &container

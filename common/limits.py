@@ -1,4 +1,4 @@
-"""Every stated limit. docs/operating.md lists them for users."""
+"""Every stated limit. docs/reference/job.md lists them for users."""
 
 TENSORS = 50_000
 TENSOR_NAME_LENGTH = 1024

@@ -1,4 +1,4 @@
-"""The picture in docs/convergence.md."""
+"""The picture in docs/results/convergence.md."""
 
 from pathlib import Path
 from statistics import fmean

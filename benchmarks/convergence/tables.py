@@ -1,4 +1,4 @@
-"""The tables of docs/convergence.md."""
+"""The tables of docs/results/convergence.md."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping

@@ -1,4 +1,4 @@
-# Adds your own task and data to docker-compose.yml. See docs/deployment.md.
+# Adds your own task and data to docker-compose.yml. See docs/guides/deployment.md.
 name: fedstride-own-task # so that its volumes are not the demo's
 
 x-job: &job ${JOB_DIR:?set it to the folder with job.toml and the task file}:/job:ro

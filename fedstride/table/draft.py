@@ -22,7 +22,7 @@ _LARGE = 2000  # rows, from which a site has more to learn in a round
 _TEMPLATE = """\
 # Review this job before you share it. Its ranges and categories come from a sample, and each rests
 # on at least {crowd} of its rows. Add what other sites have, and delete the columns that should
-# not be learnt from. fedstride's docs/tables.md explains every key.
+# not be learnt from. fedstride's docs/guides/tables.md explains every key.
 task = "fedstride.table:Table"
 rounds = 20
 

@@ -1,4 +1,5 @@
-# A coordinator and four workers over mutual TLS: `docker compose up`. See docs/guides/deployment.md.
+# A coordinator and four workers over mutual TLS: `docker compose up`.
+# See docs/guides/deployment.md.
 name: fedstride
 
 x-container: &container

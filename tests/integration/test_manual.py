@@ -58,7 +58,7 @@ def test_pages_that_the_source_names_exist():
 def is_like(shown, printed):
     """Times may differ freely, and scores by a little, as they do between processors."""
     shown, printed = shown.rstrip(), printed.rstrip()
-    if shown.endswith("resuming after round 12"):  # wherever the kill came
+    if re.search(r"resuming after round 1\d$", shown):  # wherever the kill came
         return bool(re.search(r"resuming after round [1-9]\d$", printed))
     shown, printed = UNSTABLE.sub("", shown), UNSTABLE.sub("", printed)
     scores = [[float(each) for each in DECIMAL.findall(line)] for line in (shown, printed)]

@@ -30,6 +30,8 @@ def free_port():
 
 
 class Federation:
+    process, tasks = Process, TASKS
+
     def __init__(self, folder):
         folder.mkdir(exist_ok=True)
         self.folder, self.state = folder, folder / "state"
@@ -48,7 +50,7 @@ class Federation:
 
     def job(self, task, rounds, count, *, seed=0, **sections):
         """Unless told otherwise, a round needs every worker chosen."""
-        self.task, self.count = f"{TASKS}:{task}", count
+        self.task, self.count = f"{self.tasks}:{task}", count
         workers = sections.pop("workers", {})
         workers = {"count": count, "quorum": workers.get("per_round", count)} | workers
         lines = [f"task = {json.dumps(self.task)}", f"rounds = {rounds}", f"seed = {seed}"]
@@ -67,7 +69,7 @@ class Federation:
 
     def command(self, *arguments, **options):
         log = self.folder / f"{len(self.processes)}-{arguments[0]}"
-        self.processes.append(Process(arguments, self.folder, log, **options))
+        self.processes.append(self.process(arguments, self.folder, log, **options))
         return self.processes[-1]
 
     def admin(self, *arguments):
@@ -93,7 +95,7 @@ class Federation:
     def worker(self, name, *arguments, task=None, **options):
         if not (self.folder / f"{name}.invite").exists():
             self.invite(name)
-        task = f"{TASKS}:{task}" if task else self.task
+        task = f"{self.tasks}:{task}" if task else self.task
         identity = ["--state", name, "--invite", f"{name}.invite"]
         return self.command("worker", "--task", task, *identity, *arguments, **options)
 

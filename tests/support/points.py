@@ -1,7 +1,10 @@
 """The moments at which tests kill a process. Each is known by the state then, never by a count."""
 
+from pathlib import Path
+
 from fedstride.common.algorithm import GlobalRound
 from fedstride.common.privacy import masks
+from fedstride.common.storage import files
 from fedstride.common.storage.blobs import CHUNK, Blob
 from fedstride.common.storage.partial_file import PartialFile
 from fedstride.common.tensors.packing import Span
@@ -63,6 +66,11 @@ def _spooled_round(path):
 
 def _has_one_chunk(file):
     return file.hasher.size == CHUNK
+
+
+def amid_replacing(name):
+    """The file's draft is on the disk, and has not yet taken its place."""
+    return Point("after", files.sync, lambda call: call.nearest(Path).name == f".{name}.draft")
 
 
 # The coordinator

@@ -44,11 +44,15 @@ class Process:
         self._stderr.touch()
         arguments = [str(argument) for argument in arguments]
         self._setup, self._reached = setup, log.with_suffix(".reached")
+        environment = {"FEDSTRIDE_THREADS": "1", "FEDSTRIDE_DEVICE": "cpu"} | (environment or {})
+        self.pid = self._start(arguments, folder, log, environment)
+
+    def _start(self, arguments, folder, log, environment):
         self._process = _CONTEXT.Process(
-            target=_main, args=(arguments, folder, log, setup, environment)
+            target=_main, args=(arguments, folder, log, self._setup, environment)
         )
         self._process.start()
-        self.pid = self._process.pid
+        return self._process.pid
 
     @property
     def stdout(self):
@@ -88,7 +92,9 @@ class Process:
         os.kill(self.pid, number)
 
     def kill(self):
-        self._process.kill()
+        if self.status is None:
+            with suppress(ProcessLookupError):
+                self.signal(signal.SIGKILL)
         self.wait()
 
     def group(self):
@@ -112,7 +118,7 @@ def _main(arguments, folder, log, setup, environment):
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     os.chdir(folder)
-    os.environ.update({"FEDSTRIDE_THREADS": "1", "FEDSTRIDE_DEVICE": "cpu"} | (environment or {}))
+    os.environ.update(environment)
     for stream, suffix in ((sys.stdout, ".out"), (sys.stderr, ".err")):
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_APPEND), stream.fileno())
     multiprocessing.set_start_method("fork", force=True)

@@ -8,7 +8,7 @@ PROTO_OUT ?= .
 BENCHMARKS := $(addprefix bench-,fashion joining masks page privacy race robust scale shapes \
 	simulation step table)
 
-.PHONY: demo test gpu-test lint proto check-proto check-wheel chaos soak
+.PHONY: demo test test-quick gpu-test lint proto check-proto check-wheel chaos soak
 .PHONY: bench bench-peers $(BENCHMARKS) bench-lora convergence
 
 demo: $(RUNTIME)
@@ -16,6 +16,10 @@ demo: $(RUNTIME)
 
 test: $(READY)
 	$(BIN)/pytest -n 2
+
+# The tests that start no process.
+test-quick: $(READY)
+	$(BIN)/pytest tests/unit
 
 # DEVICE=cuda:1 chooses the GPU, and DEVICE=cpu checks the tests themselves.
 gpu-test: $(READY)

@@ -45,6 +45,8 @@ def test_each_defect_is_rejected_and_never_touches_the_sum(fed):
         peer.next_assignment()
         verdict = peer.upload(**upload)
         assert verdict.outcome == pb.Verdict.REJECTED and reason in verdict.reason
+    assert not peer.next_assignment().train  # the final scores, which would wait out its lease
+    peer.upload(b"", closing=None, examples=0)
     peer.dismiss()
     coordinator.succeeds()
     for line, reason in zip(fed.lines(), DEFECTS, strict=True):

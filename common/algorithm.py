@@ -101,7 +101,7 @@ class Block:
 
 
 class Algorithm:
-    """FedAvg, as it stands. Built anew for each round, on the coordinator and on each worker."""
+    """FedAvg, unless hooks are overridden. Built anew for each round, on both sides."""
 
     anchored = False
     """Whether workers read `LocalRound.anchor`."""

@@ -7,13 +7,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 
 
 def reuse_freed_buffers() -> None:
-    """Or each chunk's would go back to the kernel, and be paged in anew."""
+    """Keeps freed buffers in the process, or each chunk's would be paged in anew."""
     _set(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc would raise them to by itself
     _set(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def share_heaps() -> None:
-    """Or each thread would keep a heap of its own, as large as it ever was."""
+    """Makes threads share two heaps, or each would keep its own, as large as it ever was."""
     _set(_M_ARENA_MAX, 2)
 
 

@@ -27,7 +27,7 @@ class Halted(FedstrideError):
 
 
 class SharedError(FedstrideError):
-    """Quotes nothing of a site's own, so a worker tells its coordinator the text.
+    """An error whose text a worker tells its coordinator. It quotes nothing of the site's own.
 
     Of every other error the coordinator learns only the type.
     """

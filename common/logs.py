@@ -14,6 +14,7 @@ from typing import NoReturn
 log = logging.getLogger("fedstride")
 """A record's `extra={"fields": {...}}` become keys of its object in JSON logs."""
 
+_LONGEST_LINE = 1 << 16  # characters of others' output in one object
 _json_descriptor: int | None = None  # which forked children inherit
 
 
@@ -29,7 +30,7 @@ def listing(names: list[str] | tuple[str, ...], most: int = 8) -> str:
     return ", ".join(names[:most]) + rest
 
 
-class _Lines(logging.Handler):
+class _TextLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             # Looked up each time, since a live display takes over sys.stderr.
@@ -40,9 +41,9 @@ class _Lines(logging.Handler):
 
 
 def use_json() -> None:
-    """For this process and its children. Call it before `start_logging`, and before any thread."""
+    """Logs JSON here and in children. Call it before `start_logging`, and before any thread."""
     global _json_descriptor
-    _json_descriptor = take_over_stderr()
+    _json_descriptor = _wrap_stderr()
 
 
 def is_json() -> bool:
@@ -52,7 +53,7 @@ def is_json() -> bool:
 def start_logging(speaker: str = "", level: int = logging.INFO) -> None:
     """Sets up the log of one of our own processes. Call it before gRPC is imported."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its failures in our own words
-    handler = _Lines() if _json_descriptor is None else JsonLines(_json_descriptor, speaker)
+    handler = _TextLines() if _json_descriptor is None else _JsonLines(_json_descriptor, speaker)
     prefix = f"{speaker}: " if speaker else ""
     handler.setFormatter(logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%Y-%m-%d %H:%M:%S"))
     log.handlers = [handler]
@@ -60,10 +61,7 @@ def start_logging(speaker: str = "", level: int = logging.INFO) -> None:
     log.setLevel(level)
 
 
-_LONGEST_LINE = 1 << 16  # characters of others' output in one object
-
-
-class JsonLines(logging.Handler):
+class _JsonLines(logging.Handler):
     """Writes our own records at once, so that no way of exiting can lose one."""
 
     def __init__(self, descriptor: int, speaker: str) -> None:
@@ -75,7 +73,7 @@ class JsonLines(logging.Handler):
         _write(self._descriptor, record.levelname.lower(), record.getMessage(), **fields)
 
 
-def take_over_stderr() -> int:
+def _wrap_stderr() -> int:
     """Returns a descriptor for the real stderr. What others write there is wrapped on its way.
 
     A process does the wrapping, since a thread would lose the last words of a crash. It is
@@ -94,7 +92,7 @@ def take_over_stderr() -> int:
 
 
 def _relay(source: int, real: int) -> NoReturn:
-    """Ends when the last process that could write has gone."""
+    """Wraps each line as JSON, until the last process that could write has gone."""
     try:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
@@ -116,7 +114,7 @@ def _write(descriptor: int, level: str, message: str, /, **fields: object) -> No
 
 
 def _finite(value: object) -> object:
-    """JSON has no NaN or infinity."""
+    """Replaces NaN and infinities with None, since JSON has neither."""
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -13,17 +13,18 @@ from multiprocessing.connection import wait
 from fedstride.common.logs import log
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_END_SECONDS = 2.5  # for children to end before they are killed
 _callbacks: list[Callable[[], object]] = []
 stopping = threading.Event()
 
 
 def on_signal(callback: Callable[[], object]) -> None:
-    """It runs on another thread, and must be quick."""
+    """Adds a callback for when a signal stops us. It runs on another thread, and must be quick."""
     _callbacks.append(callback)
 
 
 def exit_on_signals(*, with_parent: bool = False) -> None:
-    """On a thread, since Python's own handlers wait for the current tensor operation to end."""
+    """Exits from a thread, since Python's own handlers wait for a tensor operation to end."""
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -35,11 +36,11 @@ def exit_on_signals(*, with_parent: bool = False) -> None:
     threading.Thread(target=_await_signal, args=(watched,), daemon=True).start()
 
 
-def end_children(patience: float) -> None:
+def end_children() -> None:
     children = multiprocessing.active_children()
     for child in children:
         child.terminate()
-    give_up = time.monotonic() + patience
+    give_up = time.monotonic() + _END_SECONDS
     for child in children:
         child.join(max(0, give_up - time.monotonic()))
         child.kill()
@@ -61,7 +62,7 @@ def _await_signal(watched: list[int]) -> None:
     try:
         for callback in _callbacks:
             callback()
-        end_children(patience=2.5)
+        end_children()
         log.info("stopped; the same command goes on from here")
         with suppress(OSError):
             sys.stdout.flush()

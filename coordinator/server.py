@@ -25,7 +25,7 @@ from fedstride.coordinator.status_writer import StatusWriter
 
 @dataclass(frozen=True)
 class Host:
-    """What the operator chooses, as against the job."""
+    """The operator's options, which are no part of the job."""
 
     listen: Address
     advertise: Address | None = None
@@ -42,7 +42,7 @@ def serve(
     host: Host,
     watch: Callable[[Status], None] = lambda status: None,
 ) -> None:
-    """`folder` is where the job's task file is. `watch` is first called once the port is open."""
+    """Serves the job, whose files are in `folder`. `watch` is first called once it listens."""
     allocator.reuse_freed_buffers()
     allocator.share_heaps()
     state.create()
@@ -91,6 +91,6 @@ async def _serve(
 
 
 async def _let_calls_end() -> None:
-    """gRPC prints a traceback for each call that the loop's own shutdown has to cancel."""
+    """Waits for open calls, since gRPC prints a traceback for each that has to be cancelled."""
     if calls := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(calls, timeout=2)

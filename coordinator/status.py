@@ -43,8 +43,8 @@ class Status(BaseModel):
     """Says so if that is older than the run."""
 
 
-def standing(entry: Entry) -> str:
-    """What the site list alone can say of a worker."""
+def listed_state(entry: Entry) -> str:
+    """A worker's state, as far as the site list alone shows it."""
     return "revoked" if entry.revoked else "not connected" if entry.key else "invited"
 
 
@@ -61,15 +61,15 @@ def read_status(state: CoordinatorFolder) -> Status:
         if status.state not in ("done", "failed"):
             status.state = "stopped"
         if state.progress.exists():  # the snapshot may be a moment behind
-            status = status.model_copy(update=position(read_state(state)))
+            status = status.model_copy(update=run_fields(read_state(state)))
             if status.state == "done" and status.round != status.rounds and not status.early_end:
                 status.state = "stopped"
     known = {worker.name: worker for worker in status.workers}
     status.workers = []
     for entry in Sites(state).entries:
-        worker = known.get(entry.name) or WorkerStatus(name=entry.name, state=standing(entry))
+        worker = known.get(entry.name) or WorkerStatus(name=entry.name, state=listed_state(entry))
         if entry.key is None or status.state == "stopped":
-            worker.state = standing(entry)
+            worker.state = listed_state(entry)
         status.workers.append(worker)
     return status
 
@@ -82,13 +82,14 @@ def stale_model(state: CoordinatorFolder) -> str:
 
 
 def _predates_this_start(state: CoordinatorFolder) -> bool:
-    """Each start announces its address anew."""
+    """Whether status.json is older than the address, which each start writes anew."""
     with suppress(FileNotFoundError):
         return state.status.stat().st_mtime_ns < state.address.stat().st_mtime_ns
     return False
 
 
-def position(state: RunState) -> dict[str, Any]:
+def run_fields(state: RunState) -> dict[str, Any]:
+    """The fields of a status that come from run.json."""
     return {
         "round": state.round,
         "rounds": state.job["rounds"],

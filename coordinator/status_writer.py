@@ -10,7 +10,7 @@ from fedstride.coordinator.loop import Loop
 from fedstride.coordinator.membership.sites import Entry
 from fedstride.coordinator.rounds.scheduler import TICK, Scheduler
 from fedstride.coordinator.run.run import Run
-from fedstride.coordinator.status import State, Status, WorkerStatus, position, standing
+from fedstride.coordinator.status import State, Status, WorkerStatus, listed_state, run_fields
 from fedstride.coordinator.threads import in_thread
 
 LONG_WAIT = 2.0  # seconds before a wait is worth a log line
@@ -58,10 +58,11 @@ class StatusWriter:
         return status
 
     def _worker(self, entry: Entry) -> WorkerStatus:
-        member = self._loop.run.state.members.sites.get(entry.name)
+        run = self._loop.run
+        member = run.state.members.sites.get(entry.name)
         return WorkerStatus(
             name=entry.name,
-            state=_activity(self._loop.run.scheduler, entry.name) if entry.key else standing(entry),
+            state=_activity(run.scheduler, entry.name) if entry.key else listed_state(entry),
             examples=member.examples if member else None,
             last_counted=member.anchor.round if member and member.anchor else None,
         )
@@ -74,7 +75,7 @@ def snapshot(run: Run, state: State, error: str = "") -> Status:
         error=error,
         early_end=run.early_end,
         latest=run.selection.latest,
-        **position(run.state),
+        **run_fields(run.state),
     )
 
 

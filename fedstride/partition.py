@@ -73,7 +73,7 @@ def by_key(keys: ArrayLike, sites: int | None = None, *, seed: int = 0) -> list[
 
 
 def _generator(sites: int, seed: int) -> np.random.RandomState:
-    """Unlike numpy's newer generator, this one promises the same numbers in every version."""
+    """numpy's older generator, which promises the same numbers in every version."""
     if sites < 1:
         raise FedstrideError(f"A split needs 1 or more sites, not {sites}.")
     return np.random.RandomState(np.random.MT19937(seed))

@@ -23,7 +23,7 @@ DEFAULT = "default"
 
 
 def read_job(path: Path, settings: Iterable[str] = ()) -> Job:
-    """`settings` are `--set` arguments, such as `local.lr=0.1`."""
+    """Reads a job file. `settings` are `--set` arguments, such as `local.lr=0.1`."""
     return build_job(path, map(_keys, settings))
 
 
@@ -58,7 +58,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _merge(table: dict[str, Any], change: Mapping[str, Any], path: list[str]) -> None:
-    """Key by key at every depth, so that the rest of each table stands."""
+    """Merges key by key at every depth, so that the rest of each table stands."""
     for name, value in change.items():
         if isinstance(value, Mapping):
             if not isinstance(table.get(name), dict):
@@ -73,7 +73,7 @@ def _merge(table: dict[str, Any], change: Mapping[str, Any], path: list[str]) ->
 
 
 def _drop_replaced(table: dict[str, Any], change: Mapping[str, Any]) -> None:
-    """Of two keys that say one thing in different ways, the later replaces the earlier."""
+    """Drops a key that the change replaces with another, as `steps` replaces `epochs`."""
     for section, pair in (("local", {"epochs", "steps"}), ("algorithm", {"momentum", "beta"})):
         old, new = table.get(section), change.get(section)
         if isinstance(old, dict) and isinstance(new, Mapping):

@@ -31,7 +31,7 @@ OPTIONS = "text, numbers, true or false, and lists and tables of them"
 
 
 class Section(BaseModel):
-    """Each field's description completes "it accepts ..." in error messages."""
+    """A table of the job. Each field's description completes "it accepts ..." in errors."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
@@ -73,7 +73,7 @@ _NAMES = ", ".join(f'"{name}"' for name in BUILT_IN) + ', or your own as "file.p
 
 
 class AlgorithmSettings(Section):
-    """A key that is None takes the algorithm's own default."""
+    """The [algorithm] table. A key that is None takes the algorithm's own default."""
 
     name: str = Field("stride", description=_NAMES)
     momentum: float | None = Field(None, ge=0, lt=1, description=FRACTION)
@@ -147,7 +147,7 @@ class AlgorithmSettings(Section):
 
 
 class Guarantee(Section):
-    """Of (epsilon, delta) differential privacy."""
+    """A guarantee of (epsilon, delta) differential privacy."""
 
     epsilon: float = Field(ge=0.01, le=1000, description="a number from 0.01 to 1000")
     delta: float = Field(1e-5, ge=1e-15, lt=1, description="a number from 1e-15 to below 1")
@@ -162,7 +162,7 @@ class Privacy(Section):
 
     @property
     def is_differential(self) -> bool:
-        """Then a site gives its parameters alone: no buffers, sizes, losses or scores."""
+        """Whether noise is added. A site then sends no buffers, sizes, losses or scores."""
         return bool(self.per_site or self.per_example)
 
 

@@ -107,7 +107,7 @@ class Draft:
 
 @contextmanager
 def drafting(folder: Path, prefix: str = "") -> Iterator[Draft]:
-    """The file ends up named `prefix` and its digest, durably."""
+    """Yields a draft, whose file is then durably named `prefix` and its digest."""
     path = folder / f"draft-{secrets.token_hex(8)}"
     try:
         with files.open_private(path, "wb") as file:

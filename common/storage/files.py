@@ -22,7 +22,7 @@ in_background = ThreadPoolExecutor(2, "disk").submit
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A failed write or fsync, unlike a failed open, does not say which file it was."""
+    """Adds the path to an OSError, since a failed write or fsync does not name its file."""
     try:
         yield
     except OSError as error:
@@ -37,7 +37,7 @@ def open_private(path: Path, mode: str) -> Iterator[BinaryIO]:
 
 
 def open_lock(path: Path) -> BinaryIO:
-    """Not `open_private`, which would blame this file for errors in all that the lock guards."""
+    """Opens a lock file. `open_private` would blame it for errors in all that the lock guards."""
     return open(path, "ab", opener=_private)
 
 
@@ -99,17 +99,17 @@ def write_file(path: Path, content: bytes, *, durable: bool = True) -> None:
 
 
 def write_record(path: Path, record: BaseModel, *, durable: bool = True) -> None:
-    """As JSON, whose last key is a digest of all the bytes before it."""
+    """Writes JSON, whose last key is a digest of all the bytes before it."""
     body = record.model_dump_json().encode().removesuffix(b"}")
-    write_file(path, body + _seal(body), durable=durable)
+    write_file(path, body + _digest_entry(body), durable=durable)
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
-    """Refuses a record that differs from its digest. Those of format 1 have none."""
+    """Reads a record, and refuses one that differs from its digest. Format 1 had no digests."""
     content = path.read_bytes()
     if _DIGEST_KEY in content or _DIGEST_PREFIX in content:  # one change cannot hide both
-        body = content[: -len(_seal(b""))]
-        if content != body + _seal(body):
+        body = content[: -len(_digest_entry(b""))]
+        if content != body + _digest_entry(body):
             raise damaged(path)
         content = body + b"}"
     try:
@@ -122,7 +122,7 @@ def damaged(path: Path) -> FedstrideError:
     return FedstrideError(f"{path} is damaged. Restore it from a backup.")
 
 
-def _seal(body: bytes) -> bytes:
+def _digest_entry(body: bytes) -> bytes:
     return b',%s:%s%s"}' % (_DIGEST_KEY, _DIGEST_PREFIX, hashlib.sha256(body).hexdigest().encode())
 
 
@@ -134,7 +134,7 @@ def make_folder(path: Path) -> Path:
 
 
 def remove_folder(path: Path) -> None:
-    """It loses its name first, so that a crash leaves no part of it there."""
+    """Removes a folder. It is renamed first, so that a crash leaves no part of it there."""
     doomed = path.with_name(f".{path.name}.doomed")
     shutil.rmtree(doomed, ignore_errors=True)
     if path.exists():
@@ -142,7 +142,7 @@ def remove_folder(path: Path) -> None:
 
 
 def keep_only(folder: Path, names: set[str]) -> None:
-    """The others lose their names at once. Freeing a large file is slow, so it happens later."""
+    """Deletes all other files. Freeing a large one is slow, so that part is done later."""
     for path in list(folder.iterdir()):
         if path.name not in names:
             with suppress(FileNotFoundError):
@@ -153,7 +153,7 @@ def keep_only(folder: Path, names: set[str]) -> None:
 
 @contextmanager
 def exclusively(path: Path) -> Iterator[None]:
-    """Waits for other processes and threads that hold the same lock file."""
+    """Holds a lock file, after waiting for any other process or thread that holds it."""
     with open_lock(path) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:

@@ -15,24 +15,24 @@ from fedstride.common.storage import files
 
 FORMAT = 2
 MARKER = "fedstride.json"
-_LOCK_PATIENCE = 1.5  # seconds: a process that was just killed may not have let go yet
+_LOCK_SECONDS = 1.5  # a process that was just killed may not have let go yet
 
 
-class _Start(BaseModel):
+class _Prefix(BaseModel):
     """The first bytes of a file that only grows. A record needs none: it has its own digest."""
 
     size: int
     digest: str
 
     @classmethod
-    def of(cls, content: bytes) -> "_Start":
+    def of(cls, content: bytes) -> "_Prefix":
         return cls(size=len(content), digest=hashlib.sha256(content).hexdigest())
 
 
 class Marker(BaseModel):
     role: Literal["coordinator", "worker"]
     format: int
-    holds: dict[str, _Start] = {}
+    holds: dict[str, _Prefix] = {}
     """The files that cannot be rebuilt, from when each was first written."""
 
 
@@ -44,7 +44,7 @@ def remember(path: Path, content: bytes = b"") -> None:
     """Note in the marker beside it that a file must stay, and must begin with `content`."""
     if (beside := path.with_name(MARKER)).exists():
         marker = files.read_record(beside, Marker)
-        if marker.holds.get(path.name) != (start := _Start.of(content)):
+        if marker.holds.get(path.name) != (start := _Prefix.of(content)):
             marker.holds[path.name] = start
             files.write_record(beside, marker)
 
@@ -56,7 +56,7 @@ def refuse_loss(path: Path) -> None:
         if not path.exists():
             raise _missing(path)
         with path.open("rb") as file:
-            if _Start.of(file.read(start.size)) != start:
+            if _Prefix.of(file.read(start.size)) != start:
                 raise files.damaged(path)
 
 
@@ -127,7 +127,7 @@ class StateFolder:
                 files.read_record(path, _AnyRecord)
 
     def editing(self) -> AbstractContextManager[None]:
-        """For short changes that commands make beside the process that holds the folder."""
+        """Locks out other short changes, which commands make beside the folder's own process."""
         return files.exclusively(self.path / "edit.lock")
 
     @contextmanager
@@ -135,7 +135,7 @@ class StateFolder:
         """Holds the folder for this process, and moves it to the present format."""
         # Unlike flock, lockf does not pass to DataLoader processes, which can outlive a kill.
         with files.open_lock(self.path / "lock") as file:
-            give_up = time.monotonic() + _LOCK_PATIENCE
+            give_up = time.monotonic() + _LOCK_SECONDS
             while not _try_lock(file.fileno(), fcntl.LOCK_EX):
                 if time.monotonic() > give_up:
                     raise FedstrideError(
@@ -146,14 +146,16 @@ class StateFolder:
             self.check()
             with self.editing():
                 marker = files.read_record(self._marker, Marker)
-                held = {path.name: _Start.of(b"") for path in self.irreplaceable() if path.exists()}
+                held = {
+                    path.name: _Prefix.of(b"") for path in self.irreplaceable() if path.exists()
+                }
                 present = Marker(role=marker.role, format=FORMAT, holds=held | marker.holds)
                 if present != marker:
                     files.write_record(self._marker, present)
             yield
 
     def in_use(self) -> bool:
-        """For other processes only: closing the file would release this process's own lock."""
+        """Whether another process holds it. In that process itself, this would release the lock."""
         if not (self.path / "lock").exists():
             return False
         with (self.path / "lock").open("rb") as file:

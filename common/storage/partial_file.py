@@ -20,7 +20,7 @@ class SpareFiles:
         self._paths: list[Path] = []
 
     def restock(self, retired: Iterable[Path]) -> None:
-        """SpareFiles among `retired`, which nothing needed since the last time, are deleted."""
+        """Makes spares of the `retired` files, and deletes those that were spares already."""
         self._paths = []
         for path in list(retired):
             if path.name.startswith("spare-"):
@@ -28,7 +28,8 @@ class SpareFiles:
             else:
                 self._paths.append(path.replace(path.with_name(f"spare-{secrets.token_hex(8)}")))
 
-    def become(self, path: Path) -> bool:
+    def move_to(self, path: Path) -> bool:
+        """Renames a spare to `path`. False if there is none."""
         with suppress(IndexError):  # not checked first, since threads take spares at once
             self._paths.pop().replace(path)
             return True
@@ -50,7 +51,7 @@ class PartialFile:
         replay: Callable[[Bytes], None] | None = None,
     ) -> None:
         self.path, self.hasher = path, Hasher()
-        self._is_spare = not path.exists() and spares.become(path)
+        self._is_spare = not path.exists() and spares.move_to(path)
         self._slow_from = time.monotonic() + _QUICK
         if not self._is_spare:
             with files.open_private(path, "ab") as file:

@@ -43,17 +43,17 @@ class Codec:
 
         def residuals() -> Iterator[Bytes]:
             pieces = (piece for _, piece in self._packing.split(new))
-            with residual.open("rb") if residual else nullcontext() as owed:
+            with residual.open("rb") if residual else nullcontext() as file:
                 for span, after, still in find_unmoved(self._packing, old, pieces):
                     if span.role != "trainable":
                         difference.append(bytes(after))
                         continue
-                    debt = np.frombuffer(owed.read(4 * span.numbers), "f4") if owed else 0.0
+                    pending = np.frombuffer(file.read(4 * span.numbers), "f4") if file else 0.0
                     held, width = np.zeros(span.numbers, "f4"), span.size // span.numbers
                     for part in still:  # a frozen tensor's residual waits until it moves again
                         held[part.start // width : part.stop // width] = 1
-                    held *= debt
-                    encoded, missed = self._encode(span, span.read(old), after, debt - held)
+                    held *= pending
+                    encoded, missed = self._encode(span, span.read(old), after, pending - held)
                     difference.append(encoded)
                     yield narrow(missed + held, "float32")
 
@@ -73,12 +73,12 @@ class Codec:
 
     @np.errstate(all="ignore")
     def _encode(
-        self, span: Span, old: Bytes, new: Bytes, debt: Array | float
+        self, span: Span, old: Bytes, new: Bytes, pending: Array | float
     ) -> tuple[bytes, Array]:
         before, after = widen(old, span.dtype), widen(new, span.dtype)
         padded = np.zeros(_blocks(span) * BLOCK, np.float32)
         wanted = padded[: len(before)]
-        np.add(_drop(before, after), debt, out=wanted, casting="same_kind")
+        np.add(_drop(before, after), pending, out=wanted, casting="same_kind")
         blocks, top = padded.reshape(-1, BLOCK), 2 ** (self.bits - 1) - 1
         # A NaN or an infinity reaches the scale, where the receiver will find it.
         scales = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(top)

@@ -88,7 +88,7 @@ class Manifest:
 
 
 def _aligned(tensors: Iterable[TensorSpec]) -> Packing:
-    """Wider dtypes come first, so each is aligned with no padding."""
+    """Packs wider dtypes first, so that each is aligned with no padding."""
     return Packing(
         sorted(
             tensors, key=lambda spec: (-ITEM_SIZES[spec.dtype], spec.dtype, spec.role, spec.name)

@@ -63,7 +63,7 @@ class Span(NamedTuple):
 
     @property
     def numbers(self) -> int:
-        """A complex one counts as two."""
+        """How many numbers it holds. A complex one counts as two."""
         return self.size // (4 if self.dtype == "complex64" else ITEM_SIZES[self.dtype])
 
 
@@ -117,7 +117,7 @@ class Packing:
         return {spec.name: data[offset : offset + spec.size] for spec, offset in placed}
 
     def name_at(self, span: Span, index: int) -> str:
-        """Of the tensor that holds the span's number at this `index`."""
+        """The name of the tensor that holds the span's number at this `index`."""
         offset = span.start + index * span.size // span.numbers
         placed = zip(self.tensors, self.offsets, strict=True)
         return next(spec.name for spec, start in placed if offset < start + spec.size)

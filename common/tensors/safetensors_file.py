@@ -37,7 +37,7 @@ _Roles = list[tuple[list[str], Role]]
 def write_model(
     path: Path, manifest: Manifest, tensors: Mapping[str, Bytes], round_: int | None = None
 ) -> None:
-    """`tensors` has each one's bytes, by its first name. A tied one is written under each name."""
+    """Writes the tensors, given by their first names. A tied one is written under each name."""
     roles = json.dumps([(spec.names, spec.role) for spec in manifest.tensors])
     metadata = {"format": "pt", ROLES: roles} | ({} if round_ is None else {ROUND: str(round_)})
     header: dict[str, object] = {"__metadata__": metadata}

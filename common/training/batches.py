@@ -138,7 +138,7 @@ def _collate_counted(
 
 
 def _leading_length(batch: Any) -> int:
-    """Of a batch that the dataset has made itself, so that no loader can count it."""
+    """The size of a batch that the dataset has made itself, so that no loader can count it."""
     if hasattr(batch, "shape"):
         return batch.shape[0] if batch.shape else 0
     if isinstance(batch, (tuple, list)):
@@ -223,7 +223,7 @@ def _sampler(loader: DataLoader[Any]) -> object:
 
 
 def _examples_drawn(loader: DataLoader[Any]) -> int:
-    """A sampler may draw a site's share from a larger dataset."""
+    """How many examples an epoch has: a sampler may draw a site's share of a larger dataset."""
     examples, sampler = len(cast(Sized, loader.dataset)), _sampler(loader)
     if loader.batch_sampler is not None and isinstance(sampler, Sized):
         return min(examples, len(sampler))

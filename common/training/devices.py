@@ -12,7 +12,7 @@ from fedstride.common.logs import log
 
 @cache
 def accelerators() -> list[str]:
-    """Those that are installed, whether or not they work. Listing them opens none."""
+    """The accelerators that are installed, whether or not they work. Listing them opens none."""
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     return gpus + ["mps"] * torch.backends.mps.is_available()
 
@@ -57,7 +57,7 @@ def use_device(name: str, threads: int | None, turn: int = 0) -> DeviceChoice:
 
 
 def why_unusable(device: torch.device) -> str | None:
-    """Runs a kernel there: a broken driver, or a card that torch does not support, fails only so.
+    """Why the device fails to run a kernel, if it does, as with a broken driver or an old card.
 
     That opens a context, after which this process's forks cannot use CUDA.
     """

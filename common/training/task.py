@@ -39,7 +39,7 @@ class Task(ABC):
         return nn.functional.cross_entropy(*_predict(model, batch))
 
     def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
-        """Made anew each round."""
+        """The optimiser, which is made anew each round."""
         return torch.optim.SGD(parameters, lr=lr)
 
     def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | float]:

@@ -1,9 +1,10 @@
 """Keys, and the credential with which a worker or an invitation reaches its coordinator."""
 
 import base64
+import hashlib
 import zlib
 
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from pydantic import BaseModel, ConfigDict, Field
@@ -27,13 +28,8 @@ def key_to_pem(key: SigningKey) -> str:
 
 
 def fingerprint(key: CertificatePublicKeyTypes) -> str:
-    digest = hashes.Hash(hashes.SHA256())
-    digest.update(
-        key.public_bytes(
-            serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
-        )
-    )
-    return digest.finalize().hex()
+    form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    return hashlib.sha256(key.public_bytes(*form)).hexdigest()
 
 
 class Credential(BaseModel):

@@ -10,6 +10,10 @@ from typing import TypeVar
 from fedstride.common.storage.blobs import Bytes
 from fedstride.proto import federation_pb2 as pb
 
+Part = TypeVar("Part", pb.DownloadPart, pb.UploadPart)
+SERVICE = pb.DESCRIPTOR.services_by_name["Federation"].full_name
+_CHUNK_TAG = 1 << 3 | 2  # field 1, length-delimited, in both kinds of part
+
 
 def keepalive_options(lease: float, least_timeout: float = 3) -> list[tuple[str, int]]:
     interval = round(1000 * min(max(lease / 3, 1), 10))
@@ -21,12 +25,6 @@ def keepalive_options(lease: float, least_timeout: float = 3) -> list[tuple[str,
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
     ]
-
-
-Part = TypeVar("Part", pb.DownloadPart, pb.UploadPart)
-
-SERVICE = pb.DESCRIPTOR.services_by_name["Federation"].full_name
-_CHUNK_TAG = 1 << 3 | 2  # field 1, length-delimited, in both kinds of part
 
 
 def frame(pieces: Sequence[Bytes]) -> bytes:

@@ -43,7 +43,7 @@ class GlobalUpdater:
     def next_global(
         self, closing: GlobalRound, mean: Iterable[Bytes], updates: Sequence[Path] | None
     ) -> NextGlobal:
-        """`mean` has a piece for each block. The algorithm may read the `updates`, if given."""
+        """Saves the next global. `mean` comes in blocks; the algorithm may read any `updates`."""
         store, head, previous = self._store, self._state.model.head, self._state.algorithm
         algorithm = self._new_algorithm()
         algorithm.numbers = dict(previous.numbers)
@@ -54,15 +54,15 @@ class GlobalUpdater:
                 for name, blob in previous.kept.items()
             }
             step = _AlgorithmStep(algorithm, closing, store.path(head.blob), updates, earlier, kept)
-            is_apart = self._averages or algorithm.looks_ahead
-            served = stack.enter_context(store.drafting()) if is_apart else None
+            serves_other = self._averages or algorithm.looks_ahead
+            served = stack.enter_context(store.drafting()) if serves_other else None
 
             def pieces() -> Iterator[Bytes]:
                 if not (served or step.combines):
                     yield from mean
                     return
                 for span, piece, still in find_unmoved(self._packing, store.path(head.blob), mean):
-                    following = restore(step.take(span, piece), piece, still)
+                    following = restore(step.apply(span, piece), piece, still)
                     if served:
                         model = piece if algorithm.looks_ahead else following
                         served.add(
@@ -92,13 +92,13 @@ class GlobalUpdater:
         return narrow_beside_infinities(average, span, earlier)
 
     def _save(self, pieces: Iterable[Bytes]) -> tuple[Blob, Step | None, Blob | None]:
-        """Under compression, the next global is as near as one difference gets."""
+        """Saves the global or, under compression, the nearest that one difference reaches."""
         store, base = self._store, self._state.model.head.blob
         if not self._codec:
             return store.put(pieces), None, None
         residual = self._state.model.residual
-        owed = store.path(residual) if residual else None
-        difference, residual = self._codec.encode(store.path(base), pieces, owed, store.put)
+        pending = store.path(residual) if residual else None
+        difference, residual = self._codec.encode(store.path(base), pieces, pending, store.put)
         step = Step(base=base, difference=store.put(difference), bits=self._codec.bits)
         blob = store.put(self._codec.apply(store.path(base), store.path(step.difference)))
         return blob, step, residual
@@ -121,14 +121,14 @@ class _AlgorithmStep:
         self.combines = type(algorithm).combine is not Algorithm.combine
 
     @np.errstate(all="ignore")
-    def take(self, span: Span, piece: Bytes) -> Bytes:
+    def apply(self, span: Span, piece: Bytes) -> Bytes:
         if span.role != "trainable" or not self.combines:
             return piece
         start, mean = span.values(self._start), widen(piece, span.dtype)
         hide = partial(zero_at_infinities, start=start)
         state = {name: self._state(name, start) for name in self._kept}
         block = Block(
-            self._closing, hide(start), hide(mean), partial(self._each, span, hide), state
+            self._closing, hide(start), hide(mean), partial(self._single_updates, span, hide), state
         )
         with users_code():
             following = np.asarray(self._algorithm.combine(block), start.dtype).reshape(start.shape)
@@ -147,7 +147,7 @@ class _AlgorithmStep:
             state[:] = np.frombuffer(self._earlier[name].read(like.nbytes), like.dtype)
         return state
 
-    def _each(self, span: Span, hide: Callable[[Array], Array]) -> Iterator[Array]:
+    def _single_updates(self, span: Span, hide: Callable[[Array], Array]) -> Iterator[Array]:
         if self._updates is None:
             raise FedstrideError(
                 f"{type(self._algorithm).__name__} reads single updates, which this job's privacy "

@@ -20,7 +20,7 @@ from fedstride.common.transport.credentials import SigningKey, key_to_pem, new_k
 
 WORKER_LIFETIME = timedelta(days=90)
 # Only the coordinator's clock judges anything, so a worker's may be as wrong as it likes.
-_DAWN = datetime(1969, 1, 1, tzinfo=timezone.utc)
+_LONG_AGO = datetime(1969, 1, 1, tzinfo=timezone.utc)
 _NEVER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=timezone.utc)
 
 
@@ -54,7 +54,7 @@ class Authority(BaseModel):
 
     @classmethod
     def from_files(cls, chain_file: Path, key_file: Path) -> "Authority":
-        """An organisation's own authority."""
+        """Reads and checks an organisation's own authority."""
         try:
             chain = x509.load_pem_x509_certificates(chain_file.read_bytes())
             key = serialization.load_pem_private_key(key_file.read_bytes(), None)
@@ -104,13 +104,13 @@ class Authority(BaseModel):
         return self._sign(self._leaf(subject, key, until), ExtendedKeyUsageOID.CLIENT_AUTH)
 
     def certify_invitation(self, subject: str, key: CertificatePublicKeyTypes) -> str:
-        """Its expiry is the site list's business, which unlike a handshake can say so."""
+        """A certificate that never expires. The site list checks that, and can say so clearly."""
         return self._sign(self._leaf(subject, key, _NEVER), ExtendedKeyUsageOID.CLIENT_AUTH)
 
     def renewal_due(self, certificate: x509.Certificate) -> datetime:
         issuer = certificate.extensions.get_extension_for_class(x509.AuthorityKeyIdentifier)
         if issuer.value != self._key_identifier:
-            return _DAWN
+            return _LONG_AGO
         return certificate.not_valid_after_utc - WORKER_LIFETIME * 0.9
 
     @cached_property
@@ -210,7 +210,7 @@ def _builder(
         subject_name=subject,
         public_key=key,
         serial_number=x509.random_serial_number(),
-        not_valid_before=_DAWN.replace(tzinfo=None),
+        not_valid_before=_LONG_AGO.replace(tzinfo=None),
         not_valid_after=until.replace(tzinfo=None),
     )
     return builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)

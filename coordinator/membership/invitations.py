@@ -1,4 +1,4 @@
-"""What outlasts a run: the authority, the address, and invitations to them."""
+"""Opens a folder's authority, records its address, and makes invitations."""
 
 import socket
 from contextlib import suppress

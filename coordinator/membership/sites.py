@@ -69,7 +69,7 @@ class Sites:
             refuse_loss(self._state.sites)
 
     def invite(self, name: str, invitation: str, hours: float) -> Entry:
-        """A site invited again keeps its place, and its key until the invitation is used."""
+        """Adds a site. One invited again keeps its place, and its key until it enrols again."""
         if not (
             name.isprintable() and name == name.strip() and 0 < len(name) <= limits.SITE_NAME_LENGTH
         ):
@@ -99,7 +99,7 @@ class Sites:
             by_name[name].key = by_name[name].invitation = None
 
     def enrol(self, index: int, invitation: str, key: str) -> None:
-        """Asking again with the same key is allowed, since the first answer may have been lost."""
+        """Spends the invitation. The same key may ask again, since an answer may be lost."""
         with self._editing() as entries:
             entry = entries[index]
             entry.check_invitation(invitation)

@@ -60,7 +60,7 @@ class Executor:
         self._commit()
 
     def perform(self, action: actions.DiskAction) -> object:
-        """Returns the outcome that the run expects."""
+        """Carries out the action, and returns the outcome that the run expects."""
         match action:
             case actions.Commit(is_between_rounds=True):
                 self._commit()

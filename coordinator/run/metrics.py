@@ -1,20 +1,20 @@
 """What is recorded of each round: its lines in metrics.jsonl and sites.jsonl."""
 
-import json
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from fedstride.common.errors import FedstrideError
+from fedstride.common.logs import log
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, Hasher, map_file
 
-Kind = TypeVar("Kind", bound=BaseModel)
-
+Kind = TypeVar("Kind", bound="RoundLine")
 Values = dict[str, float | None]
 Key = tuple[str, str]
 """Where a score comes from, and its name: ("test", "accuracy")."""
@@ -31,17 +31,19 @@ class SiteLine(BaseModel):
     test: Values = {}
 
 
-class SiteLines(BaseModel):
+class RoundLine(BaseModel):
+    round: int
+
+
+class SiteLines(RoundLine):
     """One line of sites.jsonl."""
 
-    round: int
     sites: dict[str, SiteLine]
 
 
-class Line(BaseModel):
+class Line(RoundLine):
     """One line of metrics.jsonl. A score that is not finite is written as null."""
 
-    round: int
     seconds: float
     workers: list[str]
     rejected: dict[str, str]
@@ -65,7 +67,7 @@ class Line(BaseModel):
         return ", ".join([*shown, f"{len(self.workers)} updates", f"{self.seconds:.2f} s"])
 
     def scores(self) -> dict[Key, float]:
-        """Those that are finite."""
+        """The scores that are finite."""
         found = {("holdout", name): value for name, value in self.holdout.items()}
         found |= {("test", name): value for name, value in self.test.items()}
         found |= {("train", "loss"): self.train_loss, ("privacy", "epsilon"): self.epsilon}
@@ -76,7 +78,7 @@ class Line(BaseModel):
         return {"counted": self.workers, "rejected": [*self.rejected], "missing": self.missing}
 
     def figures(self) -> dict[str, object]:
-        """For logs, with counts in place of lists that may hold thousands of names."""
+        """The line for a log, with counts in place of lists that may hold thousands of names."""
         counts = {outcome: len(names) for outcome, names in self.outcomes().items()}
         lists = {"workers", "test_sites", *counts}
         return self.model_dump(exclude=lists, exclude_defaults=True) | counts
@@ -156,18 +158,43 @@ class HistoryFile:
             if self._path.exists():
                 self._path.replace(self._path.with_suffix(".damaged"))
             return Blob.of([])
-        lines = bytes(map_file(self._path)[: blob.size]).splitlines(True) if blob.size else []
-        return Blob.of(line for line in lines if json.loads(line)["round"] <= number)
+        lines, size = iter(reader := HistoryReader(self._path, RoundLine)), 0
+        while size < blob.size and next(lines).round <= number:
+            size = reader.offset
+        return Blob.of([map_file(self._path)[:size]] if size else [])
 
 
-def read_lines(path: Path, kind: type[Kind]) -> Iterator[Kind]:
-    """Whole lines only, since the coordinator may be writing the last."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for number, text in enumerate(file, 1):
-            try:
-                if text.endswith(b"\n"):
-                    yield kind.model_validate_json(text)
-            except ValidationError:
-                raise FedstrideError(f"Line {number} of {path} is damaged.") from None
+class HistoryReader(Generic[Kind]):
+    """Reads metrics.jsonl or sites.jsonl. Each iteration gives the rounds that are new."""
+
+    def __init__(self, path: Path, kind: type[Kind], *, skips_damage: bool = False) -> None:
+        self._path, self._kind, self._skips_damage = path, kind, skips_damage
+        self.offset, self._last = 0, b""
+        """Where the last line that was read ends, and its text."""
+        self._round, self._has_warned = 0, False
+
+    def __iter__(self) -> Iterator[Kind]:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self.offset - len(self._last))
+            if file.read(len(self._last)) != self._last:  # the file has been emptied
+                self.offset, self._last = file.seek(0), b""
+            for number, text in enumerate(file, 1):
+                if not text.endswith(b"\n"):  # the coordinator is still writing it
+                    return
+                self.offset, self._last = self.offset + len(text), text
+                if (line := self._parse(text, number)) and line.round > self._round:
+                    self._round = line.round
+                    yield line
+
+    def _parse(self, text: bytes, number: int) -> Kind | None:
+        with suppress(ValidationError):
+            return self._kind.model_validate_json(text)
+        if not self._skips_damage:
+            raise FedstrideError(f"Line {number} of {self._path} is damaged.")
+        if not self._has_warned:
+            damage = f"{self._path} is damaged after round {self._round}"
+            log.warning("%s; monitors skip what they cannot read", damage)
+        self._has_warned = True
+        return None

@@ -8,7 +8,7 @@ from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, map_file
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run import recording
-from fedstride.coordinator.run.metrics import Line, SiteLine, SiteLines, read_lines
+from fedstride.coordinator.run.metrics import HistoryReader, Line, SiteLine, SiteLines
 from fedstride.coordinator.run.scores import TRAIN_LOSS, Score, Scores
 from fedstride.coordinator.run.state import RunState
 
@@ -24,7 +24,7 @@ def read_state(folder: CoordinatorFolder) -> RunState:
 
 
 def _from_format_1(old: dict[str, Any], folder: CoordinatorFolder) -> RunState:
-    """Format 1 had all keys at the top, no digests of the other files, and only ranks of scores."""
+    """Converts format 1, which had all keys at the top, no digests, and only ranks of scores."""
     job, sites = old["job"], old["members"]
     for anchor in filter(None, (site["anchor"] for site in sites.values())):
         anchor["state"] = {name: anchor[name] for name in ("memory", "residual") if anchor[name]}
@@ -61,7 +61,7 @@ def _from_format_1(old: dict[str, Any], folder: CoordinatorFolder) -> RunState:
 
 def _recover_scores(state: RunState, folder: CoordinatorFolder) -> None:
     metrics, kept = state.metrics, {each.round: each for each in state.model.checkpoints}
-    rounds = [*read_lines(folder.metrics, Line), *metrics.history.new_rounds, metrics.unscored]
+    rounds = [*HistoryReader(folder.metrics, Line), *metrics.history.new_rounds, metrics.unscored]
     for line in filter(None, rounds):
         state.privacy.site_epsilon = line.epsilon
         if line.round in kept:
@@ -69,7 +69,7 @@ def _recover_scores(state: RunState, folder: CoordinatorFolder) -> None:
             kept[line.round].scores = Scores.of_holdout(known)
     unscored = SiteLines(round=state.round, sites=metrics.unscored_sites)
     for lines in [
-        *read_lines(folder.site_metrics, SiteLines),
+        *HistoryReader(folder.site_metrics, SiteLines),
         *metrics.history.new_sites,
         unscored,
     ]:

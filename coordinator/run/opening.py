@@ -85,13 +85,13 @@ def _resumed(store: RunStore, job: Job, weights: InitialWeights) -> RunState | N
         store.restore_manifest(weights.manifest)
     elif not (has_begun or model.manifest.is_at(store.folder.manifest)):
         return None  # a crash came while it was being replaced
-    if obstacle := resume.obstacle(state, job) or _other_weights(state, store, job, weights):
+    if reason := resume.obstacle(state, job) or _other_weights(state, store, job, weights):
         if has_begun:
             raise FedstrideError(
-                f"This job cannot continue the run in {store.folder.path}: {obstacle}. "
+                f"This job cannot continue the run in {store.folder.path}: {reason}. "
                 "Use another --state folder for a new run."
             )
-        log.warning("starting afresh, since no round had finished and %s", obstacle)
+        log.warning("starting afresh, since no round had finished and %s", reason)
         return None
     store.verify(state)
     if not all(step.difference.is_at(store.path(step.difference)) for step in model.steps):

@@ -32,7 +32,7 @@ class RunStore:
         return drafting(self.folder.checkpoints)
 
     def holds_a_run(self) -> bool:
-        """Raises if run.json is lost, since a new run would destroy the rest."""
+        """Whether a run has begun. Raises if run.json is lost, so that no new run replaces it."""
         folder = self.folder
         if folder.progress.exists():
             return True
@@ -90,18 +90,18 @@ class RunStore:
         self._sites.verify(state.metrics.history.sites)
 
     def record(self, state: RunState) -> None:
-        """Make `state` the truth, and remove nothing."""
+        """Write run.json, and remove nothing."""
         files.write_record(self.folder.progress, state)
 
     def commit(self, state: RunState, also_kept: Iterable[Blob] = ()) -> None:
-        """Record it, then bring the other files into line with it."""
+        """Write run.json, then bring the other files into line with it."""
         self.record(state)
         self._complete_history(state)
         kept = (*state.blobs(), *also_kept)
         files.keep_only(self.folder.checkpoints, {blob.digest for blob in kept})
 
     def checkpoint(self, state: RunState, which: str) -> Checkpoint:
-        """`which` is a round's number, "best" or "last". A ruined one is not on offer."""
+        """Find a checkpoint by its round, or as "best" or "last". Diverged ones are left out."""
         sound, best = state.model.sound(), state.model.best_or_last()
         known = {str(checkpoint.round): checkpoint for checkpoint in sound}
         if not (found := (known | {"best": best, "last": sound[-1]}).get(which.lower())):

@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 import click
 
 from fedstride.api import carried
-from fedstride.api.child import Call
+from fedstride.api.process import FOLDER, Call, execute
 from fedstride.api.result import Result, read_result
-from fedstride.api.supervision import execute
 from fedstride.cli import train
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job.reading import build_job, nested
@@ -40,7 +39,7 @@ def simulate(
 def _call(
     command: click.Command, source: object, state: Path, quiet: bool, given: dict[str, Any]
 ) -> Result:
-    if carried.FOLDER in os.environ:
+    if FOLDER in os.environ:
         raise FedstrideError(
             f"The task's file calls fedstride.{command.name} whenever it is imported. Put that "
             'call under `if __name__ == "__main__":`.'
@@ -59,7 +58,7 @@ def _call(
     with tempfile.TemporaryDirectory(prefix="fedstride-") as name:
         scratch = Path(name)
         folder = path.parent if path else scratch
-        carried.pack(classes, scratch)
+        carried.save_classes(classes, scratch)
         execute(Call(str(command.name), job, folder, options), scratch, quiet=quiet)
     return read_result(job, classes, folder, state)
 
@@ -86,9 +85,9 @@ def _take_options(command: click.Command, state: Path, given: dict[str, Any]) ->
     try:
         context = command.make_context(command.name, ["JOB", f"--state={state}"])
         options = context.params
-        del options["job_file"], options["settings"]
         for option in command.params:
-            if option.name in options and (value := given.pop(option.name, None)) is not None:
+            is_option = option.name in options.keys() - {"job_file", "settings"}
+            if is_option and (value := given.pop(option.name, None)) is not None:
                 options[option.name] = option.process_value(context, value)
     except click.UsageError as mistake:
         raise FedstrideError(mistake.format_message()) from None
@@ -97,7 +96,7 @@ def _take_options(command: click.Command, state: Path, given: dict[str, Any]) ->
 
 
 def _plain(key: str, value: Any, classes: dict[str, type]) -> Any:
-    """As a job holds it. A class goes by a name, and a path is from the working directory."""
+    """The value as a job holds it: a class becomes a name, and a path becomes absolute."""
     if key in ("task", "algorithm.name") and isinstance(value, type):
         classes[value.__name__] = value
         return f"{carried.__name__}:{value.__name__}"

@@ -13,10 +13,9 @@ from types import CodeType
 
 import cloudpickle
 
+from fedstride.api.process import FOLDER
 from fedstride.common.errors import FedstrideError
 
-FOLDER = "FEDSTRIDE_CALL"
-"""The environment variable that names that folder."""
 _FILE = "classes.pickle"
 
 
@@ -27,7 +26,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def pack(classes: dict[str, type], folder: Path) -> None:
+def save_classes(classes: dict[str, type], folder: Path) -> None:
     # A traceback needs the text of cells, which IPython caches as files with no time of change.
     cells = {name: each for name, each in dict(linecache.cache).items() if each[1:2] == (None,)}
     with (folder / _FILE).open("wb") as file:
@@ -40,7 +39,7 @@ def pack(classes: dict[str, type], folder: Path) -> None:
             ) from error
 
 
-def _unpack(folder: Path) -> dict[str, type]:
+def _load_classes(folder: Path) -> dict[str, type]:
     with (folder / _FILE).open("rb") as file:
         classes, cells = pickle.load(file)
     linecache.cache.update(cells)
@@ -48,4 +47,4 @@ def _unpack(folder: Path) -> dict[str, type]:
 
 
 if FOLDER in os.environ:
-    globals().update(_unpack(Path(os.environ[FOLDER])))
+    globals().update(_load_classes(Path(os.environ[FOLDER])))

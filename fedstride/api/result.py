@@ -1,6 +1,5 @@
 """Reads a finished run back into the caller's process, and changes nothing else there."""
 
-import json
 import random
 import sys
 from collections.abc import Iterator
@@ -17,9 +16,10 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.job.schema import Job, split_name
 from fedstride.common.training.loading import build, find_task
 from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.run.metrics import HistoryReader, Line
 from fedstride.coordinator.status import read_status
 
-_borrowed: list[str] = []  # the modules that the last call imported from beside its task's file
+_imported: list[str] = []  # the modules that the last call imported from beside its task's file
 
 
 class Result(NamedTuple):
@@ -46,12 +46,13 @@ def read_result(job: Job, classes: dict[str, type], folder: Path, path: Path) ->
             f"The run is done, but {state.model} does not fit the model that {name} builds in this "
             f"process. If its file has changed since it was imported, reload it. {error}"
         ) from None
-    return Result(model.eval(), list(map(json.loads, state.metrics.read_bytes().splitlines())))
+    lines = HistoryReader(state.metrics, Line)
+    return Result(model.eval(), [line.model_dump(exclude_unset=True) for line in lines])
 
 
 @contextmanager
 def _keeping_generators() -> Iterator[None]:
-    """Building the model seeds them."""
+    """Restores the caller's random generators, which building the model seeds."""
     python, numpy = random.getstate(), np.random.get_state()
     gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     try:
@@ -64,19 +65,19 @@ def _keeping_generators() -> Iterator[None]:
 
 @contextmanager
 def _importing_afresh(folder: Path) -> Iterator[None]:
-    """A task's files may have been edited since the last call, or share names with another's."""
-    while _borrowed:
-        sys.modules.pop(_borrowed.pop(), None)
+    """Forgets the last call's modules, which may have been edited or belong to another task."""
+    while _imported:
+        sys.modules.pop(_imported.pop(), None)
     known, search_path = set(sys.modules), list(sys.path)
     try:
         yield
     finally:
         sys.path[:] = search_path
-        _borrowed.extend(name for name in set(sys.modules) - known if _is_beside(name, folder))
+        _imported.extend(name for name in set(sys.modules) - known if _is_beside(name, folder))
 
 
 def _is_beside(name: str, folder: Path) -> bool:
-    """Not merely below it, where a virtual environment may be."""
+    """Whether a module or its package is in the folder itself, and not in a venv below it."""
     file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
     package = name.partition(".")[0]
     return package != "fedstride" and (file.parent == folder or folder / package in file.parents)

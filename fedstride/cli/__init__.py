@@ -4,19 +4,13 @@ import sys
 
 import click
 
-from fedstride.cli import administer, observe, options, start, train, work
+from fedstride.cli import administer, options, start, train, work
 from fedstride.common import logs, shutdown
 from fedstride.launch.errors import reporting_errors
 
 
 @click.group(
-    commands=[
-        *start.COMMANDS,
-        *train.COMMANDS,
-        *work.COMMANDS,
-        *observe.COMMANDS,
-        *administer.COMMANDS,
-    ],
+    commands=[*start.COMMANDS, *train.COMMANDS, work.worker, *administer.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Each option can also be set in the environment, as in FEDSTRIDE_STATE.",
 )
@@ -45,7 +39,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _wants_json_logs(arguments: list[str]) -> bool:
-    """Read ahead of the other options, since a mistake in those is logged too."""
+    """Reads --json-logs ahead of the other options, since a mistake in those is logged too."""
     probe = options.json_logs()(click.Command(None))
     context = probe.make_context(
         None, [*arguments], resilient_parsing=True, ignore_unknown_options=True

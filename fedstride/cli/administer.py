@@ -1,7 +1,9 @@
-"""Commands that act on a coordinator's state folder."""
+"""Commands that look at a coordinator's state folder, or act on it."""
 
+import gc
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,12 +12,45 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.common.transport.address import Address
 
+if TYPE_CHECKING:
+    from fedstride.coordinator.folder import CoordinatorFolder
+
 _STARTUP_SECONDS = 5
 
 
 @click.command()
+@options.coordinator_state
+@options.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@options.option("--watch", is_flag=True, help="Show each change, until the run is done or fails.")
+def status(state: "CoordinatorFolder", as_json: bool, watch: bool) -> None:
+    """Show the round, each worker, and what the round waits for."""
+    from fedstride.coordinator.status import read_status
+    from fedstride.monitor.display import follow, print_status
+
+    if watch:
+        follow(state, as_json=as_json)
+    elif as_json:
+        click.echo(read_status(state).model_dump_json())
+    else:
+        print_status(read_status(state))
+
+
+@click.command()
+@click.argument("folders", metavar="DIR...", type=options.PATH, nargs=-1, required=True)
+@options.out
+@options.option("--metric", metavar="NAME", help="Lead with it.  [default: accuracy, or else loss]")
+def report(folders: tuple[Path, ...], out: Path, metric: str | None) -> None:
+    """Write one HTML page about the runs in these state folders."""
+    from fedstride.report.page import write_report
+
+    gc.disable()  # reading makes millions of objects and no cycles; this saves up to a third
+    write_report(folders, out, metric)
+    log.info("the report is %s", out)
+
+
+@click.command()
 @click.argument("name")
-@options.state
+@options.coordinator_state
 @options.option(
     "--hours",
     type=click.FloatRange(0, 24 * 365, min_open=True),
@@ -27,26 +62,24 @@ _STARTUP_SECONDS = 5
     "--out", type=options.FILE, metavar="FILE", help="Write it to a file that only you can read."
 )
 def invite(
-    name: str, state: Path, hours: float, advertise: Address | None, out: Path | None
+    name: str, state: "CoordinatorFolder", hours: float, advertise: Address | None, out: Path | None
 ) -> None:
     """Print a single-use invitation for a site."""
     from fedstride.common.storage import files
-    from fedstride.coordinator.folder import CoordinatorFolder
     from fedstride.coordinator.membership import invitations
 
-    folder = CoordinatorFolder(state)
     give_up = time.monotonic() + _STARTUP_SECONDS  # for a coordinator started a moment ago
     while advertise is None:
-        if folder.exists() and (known := invitations.recorded_address(folder)):
+        if state.exists() and (known := invitations.recorded_address(state)):
             advertise = Address.parse(known.advertised)
         elif time.monotonic() > give_up:
             raise FedstrideError(
-                f"No coordinator has started in {state}, so its address is unknown. Start it "
+                f"No coordinator has started in {state.path}, so its address is unknown. Start it "
                 "first, or pass --advertise HOST:PORT."
             )
         else:
             time.sleep(0.05)
-    line = invitations.invite(folder, name, advertise, hours)
+    line = invitations.invite(state, name, advertise, hours)
     if out:
         files.write_file(out, f"{line}\n".encode())
     else:
@@ -55,49 +88,43 @@ def invite(
 
 @click.command()
 @click.argument("name")
-@options.state
-def revoke(name: str, state: Path) -> None:
+@options.coordinator_state
+def revoke(name: str, state: "CoordinatorFolder") -> None:
     """End a site's access."""
-    from fedstride.coordinator.folder import CoordinatorFolder
     from fedstride.coordinator.membership.sites import Sites
 
-    folder = CoordinatorFolder(state)
-    folder.require()
-    Sites(folder).revoke(name)
+    state.require()
+    Sites(state).revoke(name)
     log.info("%s is revoked", name)
 
 
 @click.command()
 @click.argument("which", metavar="ROUND")
-@options.state
-def rollback(which: str, state: Path) -> None:
+@options.coordinator_state
+def rollback(which: str, state: "CoordinatorFolder") -> None:
     """Go back to the checkpoint of a ROUND, or to the "best".
 
     Later rounds are abandoned. Stop the coordinator first.
     """
-    from fedstride.coordinator.folder import CoordinatorFolder
     from fedstride.coordinator.run.store import RunStore
 
-    store = RunStore(CoordinatorFolder(state))
-    store.folder.require()
-    with store.folder.locked():
-        run = store.read()
+    state.require()
+    with state.locked():
+        run = (store := RunStore(state)).read()
         store.roll_back(run, store.checkpoint(run, which))
     log.info("back at round %d; start the coordinator to go on", run.round)
 
 
 @click.command()
 @click.argument("which", metavar="ROUND")
-@options.state
-@options.option("--out", type=options.FILE, metavar="FILE", required=True, help="Where to write.")
-def export(which: str, state: Path, out: Path) -> None:
+@options.coordinator_state
+@options.out
+def export(which: str, state: "CoordinatorFolder", out: Path) -> None:
     """Write the model of a ROUND, the "best" or the "last" as safetensors."""
-    from fedstride.coordinator.folder import CoordinatorFolder
     from fedstride.coordinator.run.store import RunStore
 
-    store = RunStore(CoordinatorFolder(state))
-    store.folder.require()
-    run = store.read()
+    state.require()
+    run = (store := RunStore(state)).read()
     store.export(run, checkpoint := store.checkpoint(run, which), out)
     log.info("%s is the model of round %d", out, checkpoint.round)
 
@@ -121,4 +148,4 @@ def health(address: str) -> None:
         raise FedstrideError(f"{address} is not serving.")
 
 
-COMMANDS = [invite, revoke, rollback, export, health]
+COMMANDS = [status, report, invite, revoke, rollback, export, health]

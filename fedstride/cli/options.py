@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,7 +29,17 @@ def address(flag: str, **settings: Any) -> Callable[[Command], Command]:
     return option(flag, metavar="HOST:PORT", callback=parse, **settings)
 
 
-state = option("--state", type=PATH, metavar="DIR", required=True, help="The state folder.")
+def _coordinator_folder(context: click.Context, parameter: click.Parameter, path: Path) -> object:
+    from fedstride.coordinator.folder import CoordinatorFolder
+
+    return CoordinatorFolder(path)
+
+
+_state = partial(
+    option, "--state", type=PATH, metavar="DIR", required=True, help="The state folder."
+)
+state, coordinator_state = _state(), _state(callback=_coordinator_folder)
+out = option("--out", type=FILE, metavar="FILE", required=True, help="Where to write.")
 settings = click.option(  # FEDSTRIDE_SET is read with the job, so that these add to it
     "--set",
     "settings",
@@ -39,20 +49,4 @@ settings = click.option(  # FEDSTRIDE_SET is read with the job, so that these ad
 )
 device = option("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps.")
 threads = option("--threads", type=click.IntRange(1), help="Cap each process's compute threads.")
-tensorboard = option(
-    "--tensorboard", is_flag=True, help="Write TensorBoard events into the state folder."
-)
-prometheus = address("--prometheus", help="Serve Prometheus metrics here, over plain HTTP.")
 json_logs = partial(option, "--json-logs", is_flag=True, help="Log one JSON object a line.")
-
-
-def job(train: Callable[..., None]) -> Callable[..., None]:
-    """Adds JOB and --set. `train` is given the job that they make, and its file's folder."""
-
-    @wraps(train)
-    def reading(job_file: Path, settings: tuple[str, ...], **others: Any) -> None:
-        from fedstride.common.job.reading import read_job
-
-        train(read_job(job_file, settings), job_file.parent, **others)
-
-    return click.argument("job_file", metavar="JOB", type=PATH)(settings(reading))

@@ -61,39 +61,23 @@ def init(
     """Write a working task and job to edit, or a job for a table."""
     if sample and label:
         names = [name.strip() for name in header.split(",")] if header else []
-        _init_table(folder, sample, label, kind, names, keep)
+        with requiring_extra("table"):
+            from fedstride.table.draft import draft_job
+
+            draft = draft_job(sample, label, kind, names, keep)
+        _write(folder, {"job.toml": draft.to_toml().encode()})
+        click.echo("\n".join(map(plain, draft.summary())))
+        click.echo(f"Wrote {folder / 'job.toml'}. Review it, then try it on the sample:\n")
+        # The job is shared, so the sample's path stays out of it.
+        data = json.dumps([str(sample.resolve())], ensure_ascii=False)
+        _suggest_run(folder, "--set", f"workers.data={data}")
     elif sample or label or kind or header or keep:
         raise click.UsageError("A job for a table takes both --from FILE and --label COLUMN.")
     else:
-        _init_task(folder)
-
-
-def _init_task(folder: Path) -> None:
-    template = resources.files("fedstride.template")
-    _write(folder, {name: (template / name).read_bytes() for name in ("task.py", "job.toml")})
-    click.echo(f"Wrote {folder / 'task.py'} and {folder / 'job.toml'}. Try them:\n")
-    _suggest_run(folder)
-
-
-def _init_table(
-    folder: Path,
-    sample: Path,
-    label: str,
-    kind: str | None,
-    header: list[str],
-    keep: tuple[str, ...],
-) -> None:
-    with requiring_extra("table"):
-        from fedstride.table.draft import draft_job
-
-        draft = draft_job(sample, label, kind, header, keep)
-    _write(folder, {"job.toml": draft.to_toml().encode()})
-    for line in draft.summary():
-        click.echo(plain(line))
-    click.echo(f"Wrote {folder / 'job.toml'}. Review it, then try it on the sample:\n")
-    # The job is shared, so the sample's path stays out of it.
-    data = json.dumps([str(sample.resolve())], ensure_ascii=False)
-    _suggest_run(folder, "--set", f"workers.data={data}")
+        template = resources.files("fedstride.template")
+        _write(folder, {name: (template / name).read_bytes() for name in ("task.py", "job.toml")})
+        click.echo(f"Wrote {folder / 'task.py'} and {folder / 'job.toml'}. Try them:\n")
+        _suggest_run(folder)
 
 
 def _write(folder: Path, contents: dict[str, bytes]) -> None:
@@ -127,10 +111,9 @@ def predict(model: Path, table: Path, out: Path | None) -> None:
     if out and out.exists() and (out.samefile(table) or out.samefile(model)):
         raise FedstrideError(f"--out would overwrite {out}, which is read. Name another file.")
     with requiring_extra("table"):
-        from fedstride.table import output
-        from fedstride.table.predict import predict
+        from fedstride.table.predict import predict, write
 
-        output.write(*predict(model, table), out)
+        write(*predict(model, table), out)
 
 
 COMMANDS = [demo, init, predict]

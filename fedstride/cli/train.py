@@ -1,9 +1,9 @@
 """Commands that train: run, simulate and coordinator."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -14,71 +14,83 @@ from fedstride.common.transport.address import Address
 
 if TYPE_CHECKING:
     from fedstride.common.job.schema import Job
-
-
-@click.command()
-@options.job
-@options.state
-@options.device
-@options.threads
-@options.tensorboard
-@options.prometheus
-def run(
-    job: "Job",
-    folder: Path,
-    state: Path,
-    device: str,
-    threads: int | None,
-    tensorboard: bool,
-    prometheus: Address | None,
-) -> None:
-    """Run a job's coordinator and workers on this host."""
-    from fedstride.launch.local import run_locally
+    from fedstride.coordinator.folder import CoordinatorFolder
     from fedstride.monitor.watching import Monitors
 
-    monitors = Monitors(tensorboard, prometheus)
-    with _noting_a_stale_model(state):
-        run_locally(job, folder, state, device, threads, monitors=monitors)
+
+class Launch(NamedTuple):
+    """What every command that trains is given."""
+
+    job: "Job"
+    folder: Path
+    """Where the job's files are."""
+    state: "CoordinatorFolder"
+    device: str
+    threads: int | None
+    monitors: "Monitors"
 
 
-@click.command()
-@options.job
-@options.state
-@options.device
-@options.threads
+def _training(train: Callable[..., None]) -> click.Command:
+    """Makes a command of `train`, with the arguments that all three share."""
+
+    @click.command()
+    @click.argument("job_file", metavar="JOB", type=options.PATH)
+    @options.settings
+    @options.coordinator_state
+    @options.device
+    @options.threads
+    @options.option(
+        "--tensorboard", is_flag=True, help="Write TensorBoard events into the state folder."
+    )
+    @options.address("--prometheus", help="Serve Prometheus metrics here, over plain HTTP.")
+    @wraps(train)
+    def command(**keys: Any) -> None:
+        from fedstride.common.job.reading import read_job
+        from fedstride.coordinator.status import stale_model
+        from fedstride.monitor.watching import Monitors
+
+        take = keys.pop
+        path, settings = take("job_file"), take("settings")
+        given = click.get_current_context().obj  # by the Python API, in place of a file
+        job, folder = given or (read_job(path, settings), path.parent)
+        monitors = Monitors(take("tensorboard"), take("prometheus"))
+        launch = Launch(job, folder, take("state"), take("device"), take("threads"), monitors)
+        try:
+            train(launch, **keys)
+        except BaseException:  # nobody should take an earlier end's model for this run's result
+            if note := stale_model(launch.state):
+                log.warning("%s", note)
+            raise
+
+    return command
+
+
+@_training
+def run(launch: Launch) -> None:
+    """Run a job's coordinator and workers on this host."""
+    from fedstride.launch.local import run_locally
+
+    run_locally(*launch)
+
+
+@_training
 @options.option(
     "--processes",
     type=click.IntRange(1),
     help="How many sites train at once.  [default: enough for every core]",
 )
 @options.option("--ray", metavar="ADDRESS", help="Train on this Ray cluster, as in auto.")
-@options.tensorboard
-@options.prometheus
-def simulate(
-    job: "Job",
-    folder: Path,
-    state: Path,
-    device: str,
-    threads: int | None,
-    processes: int | None,
-    ray: str | None,
-    tensorboard: bool,
-    prometheus: Address | None,
-) -> None:
+def simulate(launch: Launch, processes: int | None, ray: str | None) -> None:
     """Run a job with no network, for many sites. The result is that of `run`."""
-    from fedstride.coordinator.folder import CoordinatorFolder
-    from fedstride.monitor.watching import Monitors, watching
+    from fedstride.monitor.watching import watching
     from fedstride.simulator.launch import Resources, simulate_job
 
+    job, folder, state, device, threads, monitors = launch
     resources = Resources(device, threads, processes, ray)
-    watched = watching(CoordinatorFolder(state), Monitors(tensorboard, prometheus))
-    with _noting_a_stale_model(state):
-        simulate_job(job, folder, state, resources, watched)
+    simulate_job(job, folder, state.path, resources, watching(state, monitors))
 
 
-@click.command()
-@options.job
-@options.state
+@_training
 @options.address("--listen", required=True, help="Where to bind, as in 0.0.0.0:7600 or [::]:7600.")
 @options.address(
     "--advertise", help="Where workers connect.  [default: --listen, or this host's name]"
@@ -97,57 +109,33 @@ def simulate(
     help="Your own CA certificate, then its issuers up to the root (PEM).",
 )
 @options.option("--authority-key", type=options.PATH, metavar="FILE", help="Its key (PEM).")
-@options.device
-@options.threads
-@options.tensorboard
-@options.prometheus
 def coordinator(
-    job: "Job",
-    folder: Path,
-    state: Path,
+    launch: Launch,
     listen: Address,
     advertise: Address | None,
     health: Address | None,
     sites_from: Path | None,
     authority_cert: Path | None,
     authority_key: Path | None,
-    device: str,
-    threads: int | None,
-    tensorboard: bool,
-    prometheus: Address | None,
 ) -> None:
     """Serve a job, or resume it."""
     from fedstride.coordinator.folder import CoordinatorFolder
     from fedstride.coordinator.membership.authority import Authority
     from fedstride.coordinator.membership.invitations import adopt_sites
     from fedstride.coordinator.server import Host, serve
-    from fedstride.monitor.watching import Monitors, watching
+    from fedstride.monitor.watching import watching
 
+    job, folder, state, device, threads, monitors = launch
     authority = None
     if authority_cert and authority_key:
         authority = Authority.from_files(authority_cert, authority_key)
     elif authority_cert or authority_key:
         raise FedstrideError("--authority-cert and --authority-key go together.")
     if sites_from:
-        adopt_sites(CoordinatorFolder(state), CoordinatorFolder(sites_from))
+        adopt_sites(state, CoordinatorFolder(sites_from))
     host = Host(listen, advertise, health, authority, device, threads)
-    watched = watching(CoordinatorFolder(state), Monitors(tensorboard, prometheus))
-    with _noting_a_stale_model(state), watched as watch:
-        serve(job, folder, CoordinatorFolder(state), host, watch)
-
-
-@contextmanager
-def _noting_a_stale_model(state: Path) -> Iterator[None]:
-    """After a failure, nobody should take an earlier end's model for this run's result."""
-    from fedstride.coordinator.folder import CoordinatorFolder
-    from fedstride.coordinator.status import stale_model
-
-    try:
-        yield
-    except BaseException:
-        if note := stale_model(CoordinatorFolder(state)):
-            log.warning("%s", note)
-        raise
+    with watching(state, monitors) as watch:
+        serve(job, folder, state, host, watch)
 
 
 COMMANDS = [run, simulate, coordinator]

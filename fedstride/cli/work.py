@@ -79,6 +79,3 @@ def worker(
         policy=policy,
     )
     work(WorkerFolder(state), partial(read_invitation, invite), host)
-
-
-COMMANDS = [worker]

@@ -12,7 +12,7 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.job.reading import read_job
 from fedstride.common.logs import plain
 from fedstride.coordinator.folder import CoordinatorFolder
-from fedstride.coordinator.run.metrics import Line
+from fedstride.coordinator.run.metrics import HistoryReader, Line
 from fedstride.launch.local import run_locally
 
 JOB = Path(__file__).parents[1] / "tasks" / "digits.toml"
@@ -33,9 +33,10 @@ def compare(folder: Path | None, settings: Sequence[str], device: str) -> None:
     curves = {}
     for name, job in jobs.items():
         console.print(f"Training with {ALGORITHMS[name]}: a coordinator and {count} workers...")
-        run_locally(job, JOB.parent, folder / name, device, None, quiet=True)
-        lines = CoordinatorFolder(folder / name).metrics.read_text().splitlines()
-        curves[name] = [Line.model_validate_json(line).holdout["accuracy"] or 0 for line in lines]
+        state = CoordinatorFolder(folder / name)
+        run_locally(job, JOB.parent, state, device, None, quiet=True)
+        lines = HistoryReader(state.metrics, Line)
+        curves[name] = [line.holdout["accuracy"] or 0 for line in lines]
 
     console.print("\nAccuracy on held-out digits")
     console.print(_table(curves))

@@ -24,15 +24,15 @@ from fedstride.worker.folder import WorkerFolder
 def run_locally(
     job: Job,
     folder: Path,
-    path: Path,
+    state: CoordinatorFolder,
     device: str,
     threads: int | None,
+    monitors: Monitors = NO_MONITORS,
     *,
     quiet: bool = False,
-    monitors: Monitors = NO_MONITORS,
 ) -> None:
     job.require_task("run")
-    count, state = job.workers.count, CoordinatorFolder(path)
+    count, path = job.workers.count, state.path
     data = job.workers.data_paths(folder)
     if (path / "workers" / f"site-{count}").exists():
         raise FedstrideError(
@@ -70,7 +70,7 @@ def run_locally(
                 workers.append(
                     processes.start(name, logging.WARNING, partial(_work, own, line, site))
                 )
-        _supervise(coordinator, workers)
+        _wait_for_end(coordinator, workers)
 
 
 def _coordinate(
@@ -97,7 +97,7 @@ def _work(state: WorkerFolder, invitation: str, host: main.Host) -> None:
         main.work(state, partial(Credential.from_invitation, invitation), host)
 
 
-def _supervise(coordinator: BaseProcess, workers: list[BaseProcess]) -> None:
+def _wait_for_end(coordinator: BaseProcess, workers: list[BaseProcess]) -> None:
     """Returns when the coordinator is done, and ends the run at the first failure."""
     running = {process.sentinel: process for process in (coordinator, *workers)}
     while coordinator.sentinel in running:

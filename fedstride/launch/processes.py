@@ -65,7 +65,7 @@ def ending_children() -> Iterator[None]:
         yield
     finally:
         if not shutdown.stopping.is_set():  # or else the signal's own thread ends them
-            shutdown.end_children(patience=2.5)
+            shutdown.end_children()
 
 
 def follow_failure(process: BaseProcess) -> NoReturn:

@@ -72,7 +72,7 @@ def _content(record: Any) -> str | list[dict[str, Any]]:
     if chats:
         messages = _messages(chats[0])
     elif questions and answers:
-        messages = _loop("user", questions) + _loop("assistant", answers[:1])
+        messages = _turn("user", questions) + _turn("assistant", answers[:1])
     elif isinstance(record.get("text"), str) and record["text"] and not answers:
         return str(record["text"])
     else:
@@ -81,11 +81,11 @@ def _content(record: Any) -> str | list[dict[str, Any]]:
             '"instruction" with "output", or "text", and not an empty one'
         )
     if record.get("system") and messages[0]["role"] != "system":
-        messages = _loop("system", [record["system"]]) + messages
+        messages = _turn("system", [record["system"]]) + messages
     return messages
 
 
-def _loop(role: str, parts: list[Any]) -> list[dict[str, Any]]:
+def _turn(role: str, parts: list[Any]) -> list[dict[str, Any]]:
     """The parts are texts that make one turn, or the first is a list of messages already."""
     if isinstance(parts[0], list):
         return _messages(parts[0])

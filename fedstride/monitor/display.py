@@ -20,6 +20,7 @@ from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.status import Status, WorkerStatus, read_status
 
 _LIVE_WORKERS = 12
+_INTERVAL = 0.5  # seconds between looks, under `status --watch`
 
 
 def print_status(status: Status) -> None:
@@ -40,7 +41,7 @@ def print_status(status: Status) -> None:
 
 @contextmanager
 def live_progress(*, stderr: bool = True) -> Iterator[Callable[[Status], None]]:
-    """Under the log lines on a terminal; elsewhere the log lines are all."""
+    """Yields what draws a status under the log lines. It draws only on a terminal."""
     if not (sys.stderr if stderr else sys.stdout).isatty():
         yield lambda status: None
         return
@@ -48,10 +49,6 @@ def live_progress(*, stderr: bool = True) -> Iterator[Callable[[Status], None]]:
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         shutdown.on_signal(live.stop)
         yield lambda status: live.update(_panel(status), refresh=True)
-
-
-def one_line(status: Status) -> str:
-    return plain("; ".join(filter(None, [_headline(status), *_details(status)])))
 
 
 def _headline(status: Status) -> str:
@@ -89,9 +86,6 @@ def _table(workers: list[WorkerStatus]) -> Table:
     return table
 
 
-_INTERVAL = 0.5  # seconds
-
-
 def follow(state: CoordinatorFolder, *, as_json: bool) -> None:
     shutdown.on_signal(partial(log.setLevel, logging.ERROR))  # Ctrl-C here stops no run
     if sys.stdout.isatty() and not as_json:
@@ -102,14 +96,15 @@ def follow(state: CoordinatorFolder, *, as_json: bool) -> None:
     else:
         shown = ""
         for status in _changes(state):
-            if (line := status.model_dump_json() if as_json else one_line(status)) != shown:
+            text = plain("; ".join(filter(None, [_headline(status), *_details(status)])))
+            if (line := status.model_dump_json() if as_json else text) != shown:
                 print(shown := line, flush=True)
     if status.state == "failed":
         raise FedstrideError(f"The run failed: {status.error}")
 
 
 def _changes(state: CoordinatorFolder) -> Iterator[Status]:
-    """A stopped run is waited for, since a supervisor may be about to start it again."""
+    """Each new status until the run ends. A stopped run may yet be started again."""
     yield (last := read_status(state))
     while last.state not in ("done", "failed"):
         time.sleep(_INTERVAL)

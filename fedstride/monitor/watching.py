@@ -3,23 +3,20 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from fedstride.common.errors import describe
 from fedstride.common.logs import log
 from fedstride.common.transport.address import Address
 from fedstride.coordinator.folder import CoordinatorFolder
-from fedstride.coordinator.run.metrics import Line
+from fedstride.coordinator.run.metrics import HistoryReader, Line
 from fedstride.coordinator.status import Status
 from fedstride.monitor.display import live_progress
-from fedstride.monitor.tail import Tail
 
 News = TypeVar("News")
 
 
-@dataclass(frozen=True)
-class Monitors:
+class Monitors(NamedTuple):
     tensorboard: bool = False
     prometheus: Address | None = None
 
@@ -29,32 +26,30 @@ NO_MONITORS = Monitors()
 
 @contextmanager
 def watching(state: CoordinatorFolder, monitors: Monitors) -> Iterator[Callable[[Status], None]]:
-    """The callback is for the process that holds the state folder, once it has opened the run.
+    """Yields the callback, for the process that holds the state folder and has opened the run.
 
     Every start goes through metrics.jsonl from its first line, so neither a crash nor a rollback
     can leave a monitor with a round too few or too many.
     """
-    tail = Tail(state.metrics)
+    new_lines = HistoryReader(state.metrics, Line, skips_damage=True)
     with ExitStack() as stack:
         of_status = [_until_it_fails("the live display", stack.enter_context(live_progress()))]
         if os.isatty(2):
-            stack.callback(_abandon_closed_terminal)
+            stack.callback(_discard_closed_stderr)
         of_rounds: list[Callable[[Line], None]] = []
         if monitors.tensorboard:
-            from fedstride.monitor.events import Events
+            from fedstride.monitor.tensorboard import Events
 
             of_rounds.append(_until_it_fails("TensorBoard", Events(state).add))
         if monitors.prometheus:
-            from fedstride.monitor.endpoint import serving
-            from fedstride.monitor.exposition import Exposition
+            from fedstride.monitor.prometheus import Figures, serving
 
-            exposition = Exposition()
-            stack.enter_context(serving(monitors.prometheus, exposition.text))
-            of_status.append(exposition.show)
-            of_rounds.append(_until_it_fails("Prometheus", exposition.add))
+            stack.enter_context(serving(monitors.prometheus, figures := Figures()))
+            of_status.append(figures.show)
+            of_rounds.append(_until_it_fails("Prometheus", figures.add))
 
         def catch_up(_: Status) -> None:
-            for line in tail if of_rounds else ():
+            for line in new_lines if of_rounds else ():
                 for add in of_rounds:
                     add(line)
 
@@ -83,7 +78,7 @@ def _until_it_fails(name: str, monitor: Callable[[News], None]) -> Callable[[New
     return guarded
 
 
-def _abandon_closed_terminal() -> None:
-    """Or else ending the display, and Python's own last flush, would fail a finished run."""
+def _discard_closed_stderr() -> None:
+    """Discards stderr if its terminal has closed, so that no last write fails a finished run."""
     if not os.isatty(2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

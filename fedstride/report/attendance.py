@@ -20,7 +20,7 @@ _SLOW_MARGIN = 0.1  # seconds
 
 
 class Mark(IntEnum):
-    """A column that spans several rounds shows the gravest."""
+    """What became of a site in a round. A column that spans several rounds shows the worst."""
 
     UNCHOSEN = 0
     COUNTED = 1
@@ -30,7 +30,7 @@ class Mark(IntEnum):
 
 
 @dataclass(slots=True)
-class Record:
+class SiteRecord:
     strip: bytearray
     tally: list[int] = field(default_factory=lambda: [0] * len(Mark))
     """How many rounds had each mark. A slow round may have counted too."""
@@ -53,7 +53,7 @@ class Refusal:
 class Attendance:
     def __init__(self, rounds: int, invited: Iterable[str]) -> None:
         self.rounds, self.columns = rounds, min(rounds, MOST_COLUMNS)
-        self.sites: dict[str, Record] = defaultdict(lambda: Record(bytearray(self.columns)))
+        self.sites: dict[str, SiteRecord] = defaultdict(lambda: SiteRecord(bytearray(self.columns)))
         self.refusals: dict[str, Refusal] = {}
         self._mark(invited, 0, Mark.UNCHOSEN)
 
@@ -81,8 +81,8 @@ class Attendance:
     def took_part(self) -> int:
         return sum(record.tally[Mark.COUNTED] > 0 for record in self.sites.values())
 
-    def notable(self) -> list[tuple[str, Record]]:
-        """Those with the most trouble, and then in the order in which they were first seen."""
+    def notable(self) -> list[tuple[str, SiteRecord]]:
+        """The sites with the most trouble, and then in the order in which they were first seen."""
         return heapq.nlargest(
             MOST_SITES, self.sites.items(), key=lambda item: sum(item[1].tally[Mark.SLOW :])
         )

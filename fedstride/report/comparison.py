@@ -1,15 +1,82 @@
-"""Runs side by side: their settings, and what each spent on the same quality."""
+"""What runs are compared by: their metrics, their settings, and the cost of the same quality."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from fedstride.report.metrics import Metric
+from fedstride.common.errors import FedstrideError
+from fedstride.common.logs import listing
+from fedstride.common.metrics import direction
+from fedstride.coordinator.run.metrics import Key
 from fedstride.report.reading import Cost, Run
+
+MOST_SHOWN = 16
+_SOURCES = ["holdout", "test", "train", "privacy"]
+
+
+@dataclass(frozen=True)
+class Metric:
+    key: Key
+    sign: int
+    """1 if higher is better, and -1 if lower is."""
+    is_percent: bool
+
+    @property
+    def title(self) -> str:
+        return " ".join(self.key)
+
+    def show(self, value: float | None) -> str:
+        if value is None:
+            return "not finite"
+        return f"{value:.1%}" if self.is_percent else f"{value:.4g}"
+
+
+def metrics_of(runs: Sequence[Run], first: str | None) -> list[Metric]:
+    """The runs' metrics. The first is the one asked for, or the best guide that most runs have."""
+    keys = list(dict.fromkeys(key for run in runs for key in (*run.curves, *run.site_scores)))
+    asked = [key for key in keys if first in (key[1], " ".join(key))]
+    if first and keys and not asked:
+        known = listing([" ".join(key) for key in keys], most=MOST_SHOWN)
+        raise FedstrideError(f"No run has a metric named {first}. They have: {known}.")
+
+    def prominence(key: Key) -> tuple[object, ...]:
+        source, name = key
+        is_score, absent = source in _SOURCES[:2], sum(key not in run.curves for run in runs)
+        familiarity = {"accuracy": 0, "loss": 1}.get(name.lower(), 2)
+        return key not in asked, not is_score, absent, _SOURCES.index(source), familiarity
+
+    return [
+        Metric(key, _sign(key, runs), _is_percent(key, runs))
+        for key in sorted(keys, key=prominence)
+    ]
+
+
+def _sign(key: Key, runs: Sequence[Run]) -> int:
+    """Which way a metric improves. An unknown one is taken to improve when the loss does."""
+    source, name = key[0], key[1].lower()
+    for rule in (run.job.get("stop", {}) for run in runs):
+        if rule.get("better") and rule["metric"].lower() == name:
+            return 1 if rule["better"] == "higher" else -1
+    if sign := -1 if source == "privacy" else direction(key[1]):
+        return sign
+    agreement = sum(_trend(run, key) * (_trend(run, (source, "loss")) or -1) for run in runs)
+    return -1 if agreement > 0 else 1
+
+
+def _trend(run: Run, key: Key) -> int:
+    values = list(run.curves.get(key, {}).values()) or [0]
+    return (values[-1] > values[0]) - (values[-1] < values[0])
+
+
+def _is_percent(key: Key, runs: Iterable[Run]) -> bool:
+    return "accuracy" in key[1].lower() and all(
+        0 <= value <= 1 for run in runs for value in run.values(key)
+    )
 
 
 def settings(runs: Sequence[Run]) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """Those that differ, with each run's value, and those that are shared."""
+    """The settings that differ, with each run's value, and those that are shared."""
     jobs = [dict(_flattened(run.job)) for run in runs]
     differing, shared = {}, {}
     for key in dict.fromkeys(key for job in jobs for key in job):
@@ -21,7 +88,7 @@ def settings(runs: Sequence[Run]) -> tuple[dict[str, list[str]], dict[str, str]]
     return differing, shared
 
 
-def race(metric: Metric, runs: Sequence[Run]) -> tuple[float, list[Cost | None]] | None:
+def cost_to_reach(metric: Metric, runs: Sequence[Run]) -> tuple[float, list[Cost | None]] | None:
     """The best value that every run with this metric reached, and what it first cost each."""
     curves = [run.curves.get(metric.key, {}) for run in runs]
     bests = [max(metric.sign * value for value in curve.values()) for curve in curves if curve]

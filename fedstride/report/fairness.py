@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from fedstride.report.axes import Axis, value_axis
-from fedstride.report.metrics import Metric
+from fedstride.report.charts import Axis, value_axis
+from fedstride.report.comparison import Metric
 from fedstride.report.reading import Run, Score
 
 MOST_SITES = 12
@@ -14,8 +14,8 @@ _BINS = 40
 
 
 @dataclass(frozen=True)
-class Standings:
-    """Of one run, by one metric."""
+class Ranking:
+    """The sites of one run, by one metric."""
 
     ranked: list[tuple[str, Score]]
     median: float | None
@@ -40,12 +40,12 @@ class Standings:
 @dataclass(frozen=True)
 class Fairness:
     metric: Metric
-    standings: list[Standings]
+    rankings: list[Ranking]
     axes: list[Axis]
 
 
 def fairness(metric: Metric, runs: Sequence[Run]) -> Fairness:
-    tables = [standings(run.site_scores.get(metric.key, {}), metric.sign) for run in runs]
+    tables = [ranking(run.site_scores.get(metric.key, {}), metric.sign) for run in runs]
     values = [[score.value or 0 for _, score in table.ranked] for table in tables]
     ends = [end for each in values if each for end in (min(each), max(each))]
     frame = [0, 1] if metric.is_percent else [0]  # bars start at zero
@@ -58,7 +58,7 @@ def fairness(metric: Metric, runs: Sequence[Run]) -> Fairness:
     return Fairness(metric, tables, axes)
 
 
-def standings(scores: dict[str, Score], sign: int) -> Standings:
+def ranking(scores: dict[str, Score], sign: int) -> Ranking:
     # A site that was last chosen long ago scored a worse model, and would look badly served.
     newest = max((score.round for score in scores.values()), default=0)
     recent = {name: score for name, score in scores.items() if score.round >= 0.9 * newest}
@@ -70,9 +70,9 @@ def standings(scores: dict[str, Score], sign: int) -> Standings:
     ranked = [(name, recent[name]) for name in order]
     outdated = [(name, score) for name, score in scores.items() if name not in recent]
     if not merits:
-        return Standings(ranked, None, len(ranked), outdated)
+        return Ranking(ranked, None, len(ranked), outdated)
     middle = median(merits.values())
     usual_distance = median(abs(merit - middle) for merit in merits.values())
     threshold = middle - max(3 * usual_distance, 0.1 * abs(middle))
     keeping_up = sum(merit >= threshold for merit in merits.values())
-    return Standings(ranked, sign * middle, len(ranked) - keeping_up, outdated)
+    return Ranking(ranked, sign * middle, len(ranked) - keeping_up, outdated)

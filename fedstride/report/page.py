@@ -9,10 +9,9 @@ import jinja2
 from fedstride.common import logs
 from fedstride.common.errors import FedstrideError
 from fedstride.common.storage import files
-from fedstride.report import comparison, fairness, units
+from fedstride.report import charts, comparison, fairness
 from fedstride.report.attendance import Mark
-from fedstride.report.metrics import MOST_SHOWN, metrics_of
-from fedstride.report.quality import quality
+from fedstride.report.comparison import MOST_SHOWN, metrics_of
 from fedstride.report.reading import Run, read_runs
 
 
@@ -34,13 +33,17 @@ def render(runs: Sequence[Run], first_metric: str | None) -> str:
         runs=runs,
         written=datetime.now().astimezone(),
         headline=charted[0] if charted else None,
-        race=comparison.race(charted[0], runs) if charted else None,
+        reached=comparison.cost_to_reach(charted[0], runs) if charted else None,
         differing=differing,
         shared=shared,
-        qualities=[quality(metric, runs) for metric in charted[:MOST_SHOWN]],
+        qualities=[charts.quality(metric, runs) for metric in charted[:MOST_SHOWN]],
         unshown=[metric.title for metric in charted[MOST_SHOWN:]],
         fairnesses=[fairness.fairness(metric, runs) for metric in at_sites[:MOST_SHOWN]],
     )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def _visible(value: object) -> object:
@@ -57,10 +60,5 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(Mark=Mark, MOST_SITES=fairness.MOST_SITES, zip=zip)
-_TEMPLATES.filters.update(
-    duration=units.duration,
-    size=units.size,
-    counted=units.counted,
-    listing=logs.listing,
-    number="{:,}".format,
-)
+_TEMPLATES.filters.update(duration=charts.duration, size=charts.size, listing=logs.listing)
+_TEMPLATES.filters.update(counted=_counted, number="{:,}".format)

@@ -10,10 +10,10 @@ from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.metrics import (
     FinalScores,
     HistoryFile,
+    HistoryReader,
     Key,
     Line,
     SiteLines,
-    read_lines,
 )
 from fedstride.coordinator.run.migration import read_state
 from fedstride.coordinator.run.state import RunState
@@ -62,10 +62,10 @@ class Run:
             finished = run.round - bool(run.metrics.unscored)  # which has no line yet
         self.attendance = Attendance(finished, [worker.name for worker in self.status.workers])
         # Later lines were written while we read, or a rollback has yet to remove them.
-        for line in read_lines(state.metrics, Line):
+        for line in HistoryReader(state.metrics, Line):
             if line.round <= finished:
                 self._add_round(line)
-        site_lines = read_lines(state.site_metrics, SiteLines)
+        site_lines = HistoryReader(state.site_metrics, SiteLines)
         self._add_sites(each for each in site_lines if each.round <= finished)
 
     def result(self, key: Key) -> tuple[int, float]:
@@ -109,17 +109,17 @@ class Run:
                 self.site_scores["test", metric][name] = Score(value, number, examples)
 
 
-def _has_secret_draw(progress: RunState) -> bool:
-    """In a finished round, whatever the job has become since, or in the round under way."""
-    if not progress.job.get("privacy", {}).get("per_site"):
+def _has_secret_draw(state: RunState) -> bool:
+    """Whether any round so far drew its sites in secret, whatever the job has become since."""
+    if not state.job.get("privacy", {}).get("per_site"):
         return False
-    workers = progress.job["workers"]
-    was_sampled = any(mechanism.rate < 1 for mechanism, _ in progress.privacy.ledger.uses)
+    workers = state.job["workers"]
+    was_sampled = any(mechanism.rate < 1 for mechanism, _ in state.privacy.ledger.uses)
     return was_sampled or workers["per_round"] not in (None, workers["count"])
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Each is named by as much of the end of its path as tells them all apart."""
+    """Reads the runs, each named by as much of the end of its path as tells them all apart."""
     given = {folder.resolve(): folder for folder in folders}
     depth = 1
     while len({path.parts[-depth:] for path in given}) < len(given):

@@ -9,7 +9,7 @@ __all__ = ["Table"]
 
 
 def __getattr__(name: str) -> object:
-    """Writing a job needs no torch, whose import would take most of its time."""
+    """Imports the task on demand: writing a job needs no torch, which is slow to import."""
     if name == "Table":
         from fedstride.table.task import Table
 

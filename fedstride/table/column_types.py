@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from fedstride.table.examples import MIN_ROWS, quantities
 from fedstride.table.reading import dates, numbers
 from fedstride.table.reading.cells import Cells, Floats
 from fedstride.table.reading.rows import Rows
 from fedstride.table.reading.spelling import is_missing, is_no_quantity, tidy, value_key
-from fedstride.table.reading.values import CROWD, quantities
 from fedstride.table.schema import Column, Value
 
 MOST_CATEGORIES = 100
 _FEW = 10  # distinct numbers, which may be codes
 _LONGEST_CATEGORY = 80
 _TRIED = 1000  # distinct cells that decide a column's kind
+_NUMBERS, _DATES = Column(range=[0, 1]), Column(dates=[date.min, date.max])
 _IDENTIFYING = re.compile(
     r"(.* )?(id|uuid|guid|key|nr|(first|last|full|sur|user)?name|e?mail|phone|address|ssn|mrn"
     r"|iban|zip|zip code|postcode|postal code)|id .*"
@@ -43,7 +44,7 @@ def describe_feature(rows: Rows, name: str, *, keep: bool) -> Column:
     if kind.dates:
         first, last = (date(1970, 1, 1) + timedelta(days) for days in _inner_ends(values))
         return Column(dates=[date(first.year, 1, 1), date(min(last.year + 1, 9999), 1, 1)])
-    if not keep and _counts_off(values):
+    if not keep and _are_serial_numbers(values):
         raise LeftOut("numbered like an identifier")
     if np.isin(values, (0, 1)).all():
         return _categories(cells)
@@ -65,15 +66,12 @@ def describe_label(rows: Rows, name: str, kind: str | None) -> Column:
             return Column(range=_range(values))
     column = _categories(cells)
     if len(column.names) < 2:
-        raise LeftOut(f"fewer than two classes with {CROWD} rows")
+        raise LeftOut(f"fewer than two classes with {MIN_ROWS} rows")
     return column
 
 
-_NUMBERS, _DATES = Column(range=[0, 1]), Column(dates=[date.min, date.max])
-
-
 def _kind(cells: Cells) -> Column | None:
-    """By most rows, so that a few wrong cells are reported and do not make categories of all."""
+    """Numbers, dates or neither, by most rows, so that a few wrong cells do not decide."""
     tried = [
         (cell, count)
         for cell, count in zip(cells.distinct[:_TRIED], cells.counts, strict=False)
@@ -93,19 +91,19 @@ def _known(cells: Cells, kind: Column, rows: Rows) -> Floats:
     return np.sort(values[~np.isnan(values)])
 
 
-def _counts_off(values: Floats) -> bool:
+def _are_serial_numbers(values: Floats) -> bool:
     """Different whole numbers that run on without gaps, or are all equally long codes."""
-    if len(values) < 2 * CROWD or (values % 1).any() or not np.diff(values).all():
+    if len(values) < 2 * MIN_ROWS or (values % 1).any() or not np.diff(values).all():
         return False
     is_code = values[0] >= 10**6 and len(f"{values[0]:.0f}") == len(f"{values[-1]:.0f}")
     return bool(is_code or values[-1] - values[0] < 1.25 * len(values))
 
 
 def _inner_ends(values: Floats) -> tuple[float, float]:
-    """The extremes belong to single rows, so the ends are those that a crowd reaches."""
-    if len(values) < 2 * CROWD:
+    """The ends that several rows reach. The extremes would reveal single rows."""
+    if len(values) < 2 * MIN_ROWS:
         raise LeftOut("too few values")
-    low, high = float(values[CROWD - 1]), float(values[-CROWD])
+    low, high = float(values[MIN_ROWS - 1]), float(values[-MIN_ROWS])
     if low == high:
         raise LeftOut("nearly always the same")
     return low, high
@@ -119,11 +117,12 @@ def _range(values: Floats) -> list[float]:
     step = next(each * 10.0**power for each in (1, 2, 5, 10) if each * 10.0**power * 8 >= width)
 
     def outward(end: float, inner: float, direction: int) -> float:
-        if (values == end).sum() < CROWD:  # else it is a floor or a ceiling, and no one row's
+        if (values == end).sum() < MIN_ROWS:  # else it is a floor or a ceiling, and no one row's
             end += direction * max(min(2 * abs(end - inner), width / 2), step / 100)
         return round(direction * math.ceil(round(direction * end / step, 9)) * step, 1 - power)
 
-    bottom, top = outward(low, values[2 * CROWD - 1], -1), outward(high, values[-2 * CROWD], 1)
+    bottom = outward(low, values[2 * MIN_ROWS - 1], -1)
+    top = outward(high, values[-2 * MIN_ROWS], 1)
     return [max(bottom, 0) if low >= 0 else bottom, top]
 
 
@@ -140,13 +139,13 @@ def _categories(cells: Cells) -> Column:
     common = [
         key
         for key, size in sizes.most_common(MOST_CATEGORIES)
-        if size >= CROWD and len(key) <= _LONGEST_CATEGORY
+        if size >= MIN_ROWS and len(key) <= _LONGEST_CATEGORY
     ]
-    if total < CROWD:
+    if total < MIN_ROWS:
         raise LeftOut("too few values")
     if sum(sizes[key] for key in common) < total / 4 or any("@" in key for key in common):
         raise LeftOut("mostly values that few rows share")
-    if sizes[common[0]] > counts.sum() - CROWD:
+    if sizes[common[0]] > counts.sum() - MIN_ROWS:
         raise LeftOut("nearly always the same")
     names = [_name(key, spellings[key]) for key in common]
     return Column(categories=[*sorted(names, key=_order)])
@@ -159,5 +158,5 @@ def _name(key: str, spellings: Counter[str]) -> Value:
 
 
 def _order(name: Value) -> tuple[Any, ...]:
-    """Not by frequency, which would say more about the sample."""
+    """Sorts numbers and then words. An order by frequency would say more about the sample."""
     return (1, name.casefold()) if isinstance(name, str) else (0, name)

@@ -11,17 +11,16 @@ from fedstride.common import limits
 from fedstride.common.job.wire import to_table
 from fedstride.common.logs import listing, plain
 from fedstride.table.column_types import LeftOut, describe_feature, describe_label
-from fedstride.table.reading.cells import Cells
-from fedstride.table.reading.errors import TableError
+from fedstride.table.examples import MIN_ROWS, positions
+from fedstride.table.reading.cells import Cells, TableError
 from fedstride.table.reading.rows import read_rows
 from fedstride.table.reading.spelling import name_key, tidy
-from fedstride.table.reading.values import CROWD, positions
 from fedstride.table.schema import Column, Schema
 
 _LARGE = 2000  # rows, from which a site has more to learn in a round
 _TEMPLATE = """\
 # Review this job before you share it. Its ranges and categories come from a sample, and each rests
-# on at least {crowd} of its rows. Add what other sites have, and delete the columns that should
+# on at least {min_rows} of its rows. Add what other sites have, and delete the columns that should
 # not be learnt from. fedstride's docs/guides/tables.md explains every key.
 task = "fedstride.table:Table"
 rounds = 20
@@ -76,7 +75,7 @@ class Draft:
         columns += [f"# {plain(name)} is left out: {why}" for name, why in self.left_out.items()]
         steps, batch_size = (20, 64) if self.size < _LARGE else (50, 256)
         return _TEMPLATE.format(
-            crowd=CROWD,
+            min_rows=MIN_ROWS,
             options="\n".join(options),
             columns="\n".join(columns),
             steps=steps,
@@ -90,10 +89,10 @@ def draft_job(
     rows = read_rows(sample, list(header) or [label], *filter(None, [header]))
     source, label = rows.sheet.source, rows.column(label).name
     kept = {rows.column(name).name for name in keep}
-    if len(rows) < 2 * CROWD:
+    if len(rows) < 2 * MIN_ROWS:
         raise TableError(
             f"{source} has {len(rows)} rows. A job must say nothing about any one row, so it "
-            f"takes a sample of at least {2 * CROWD}."
+            f"takes a sample of at least {2 * MIN_ROWS}."
         )
     try:
         columns = {label: describe_label(rows, label, kind)}

@@ -1,25 +1,29 @@
-"""A site's file as a model's inputs and labels."""
+"""A file's cells as the numbers that the job says they stand for. NaN marks a gap."""
 
+from datetime import date
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstride.common.logs import log
-from fedstride.table.reading.cells import Floats
-from fedstride.table.reading.errors import TableError
+from fedstride.common.logs import listing, log
+from fedstride.table.reading import dates, numbers
+from fedstride.table.reading.cells import Cells, Floats, Mask, TableError
 from fedstride.table.reading.rows import Rows, read_rows
-from fedstride.table.reading.values import bounds, read_feature, read_label
+from fedstride.table.reading.spelling import is_missing, is_no_quantity, value_key
 from fedstride.table.schema import Column, Schema
 
 REACH = 4  # inputs stop at so many half ranges from the middle, so that no typo wrecks a round
 _LOG_FLOOR = 1000  # a log scale turns linear this far below its range's largest magnitude
+MIN_ROWS = 5  # whatever a job says rests on at least so many rows
+_RARE_SHARE = 0.02
+_FROM_1970 = date(1970, 1, 1).toordinal()
 
 
 def read_examples(path: Path, schema: Schema) -> tuple[NDArray[np.float32], Floats]:
     """The inputs and the label of each row that has a label."""
     rows = read_rows(path, list(schema.columns), *filter(None, [schema.header]))
-    labels = read_label(rows, schema.label, schema.target, skip_rare=schema.skip_rare_labels)
+    labels = _read_label(rows, schema.label, schema.target, skip_rare=schema.skip_rare_labels)
     has_label, source = ~np.isnan(labels), rows.sheet.source
     if not has_label.any():
         raise TableError(f"{source} has no row with a label in column {schema.label!r}.")
@@ -34,24 +38,99 @@ def read_examples(path: Path, schema: Schema) -> tuple[NDArray[np.float32], Floa
 
 def encode(rows: Rows, schema: Schema) -> NDArray[np.float32]:
     """Quantities, whose ranges become -1 to 1, then categories' positions. NaN marks a gap."""
-    quantities, positions = [], []
+    scaled, categories = [], []
     for name, column in schema.features.items():
-        values = read_feature(rows, name, column)
+        values = _read_feature(rows, name, column)
         if column.categories:
-            positions.append(values)
+            categories.append(values)
         else:
-            quantities.append(_scaled(values, column))
+            scaled.append(_scaled(values, column))
         if column.dates:  # the time of year, week and day; 1970 began on a Thursday
             cycles = values / 365.2425, (values + 3) / 7, values
-            quantities += [cycle % 1 * 2 - 1 for cycle in cycles]
-    return np.stack(quantities + positions, axis=1, dtype=np.float32)
+            scaled += [cycle % 1 * 2 - 1 for cycle in cycles]
+    return np.stack(scaled + categories, axis=1, dtype=np.float32)
 
 
 def _scaled(values: Floats, column: Column) -> Floats:
-    ends = np.array(bounds(column), np.float64)
+    ends = np.array(_bounds(column), np.float64)
     with np.errstate(over="ignore"):
         if column.scale == "log":
             floor = ends[0] if ends[0] > 0 else abs(ends).max() / _LOG_FLOOR
             values, ends = np.arcsinh(values / floor), np.arcsinh(ends / floor)
         scaled: Floats = np.clip((values - ends.mean()) / np.ptp(ends) * 2, -REACH, REACH)
     return scaled
+
+
+def _bounds(column: Column) -> tuple[float, float]:
+    low, high = column.range or [day.toordinal() - _FROM_1970 for day in column.dates or []]
+    return low, high
+
+
+def quantities(cells: Cells, column: Column, rows: Rows) -> Floats:
+    """Numbers, or dates as days since 1970, for each distinct cell."""
+    marks = set(map(value_key, column.missing))
+    if column.dates:
+        reading, kind, ambiguity = dates.read_dates(cells.distinct), "date", dates.AMBIGUITY
+    else:
+        reading = numbers.read_numbers(cells.distinct, rows.decimal, rows.sheet.separator)
+        kind, ambiguity = "number", numbers.AMBIGUITY
+
+    def is_wrong(cell: object) -> bool:
+        return not is_no_quantity(key := value_key(cell)) and key not in marks
+
+    cells.refuse(
+        cells.where(is_wrong, among=np.isnan(reading.values)),
+        f"is not a {kind}. Correct it, or list it in the job as one of this column's missing.",
+    )
+    cells.refuse(reading.ambiguous, ambiguity)
+    if column.dates:
+        is_marked = cells.where(lambda cell: value_key(cell) in marks) if marks else False
+    else:
+        is_marked = np.isin(reading.values, [numbers.to_number(mark) for mark in marks])
+    return np.where(is_marked, np.nan, reading.values)
+
+
+def positions(cells: Cells, column: Column) -> tuple[Floats, Mask]:
+    """Each distinct cell's place among the categories, and which cells the job does not list."""
+    marks = set(map(value_key, column.missing))
+    keys = [value_key(cell) for cell in cells.distinct]
+    found = np.array([None if key in marks else column.position(key) for key in keys], np.float64)
+    is_gap = np.array([is_missing(key) or key in marks for key in keys], bool)
+    return found, np.isnan(found) & ~is_gap
+
+
+def _read_feature(rows: Rows, name: str, column: Column) -> Floats:
+    if column.optional and not rows.places(name):
+        return np.full(len(rows), np.nan)
+    cells = rows.column(name)
+    if column.categories:
+        values, unlisted = positions(cells, column)
+        if unlisted.any():
+            log.warning("%s", cells.describe(unlisted, "is not in the job, so counts as missing"))
+        return cells.by_row(values)
+    _warn_of_outliers(cells, column, values := quantities(cells, column, rows))
+    return cells.by_row(values)
+
+
+def _read_label(rows: Rows, name: str, column: Column, *, skip_rare: bool) -> Floats:
+    if not column.categories:
+        return _read_feature(rows, name, column)
+    values, unlisted = positions(cells := rows.column(name), column)
+    cause = f"is none of the job's classes ({listing(list(map(repr, column.names)))})"
+    # A class that was rare in the sample may be common here, and the model must not miss it.
+    is_common = cells.counts >= max(MIN_ROWS, _RARE_SHARE * len(rows))
+    refused = unlisted & is_common if skip_rare else unlisted
+    cells.refuse(refused, f"{cause}. Correct it, or add it to the label's categories.")
+    if unlisted.any():
+        log.warning("%s", cells.describe(unlisted, f"{cause}, so counts as missing"))
+    return cells.by_row(values)
+
+
+def _warn_of_outliers(cells: Cells, column: Column, values: Floats) -> None:
+    """Warns of values far beyond the range, which suggest another unit, or a code."""
+    low, high = _bounds(column)
+    reach = (high - low) * (100 if column.scale == "log" else 1.5)
+    if (is_far := (values < low - reach) | (values > high + reach)).any():
+        span = " to ".join(map(str, column.dates)) if column.dates else f"{low:g} to {high:g}"
+        cause = f"is far outside the job's {span}; check its unit"
+        log.warning("%s", cells.describe(is_far, cause))

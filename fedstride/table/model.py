@@ -12,7 +12,7 @@ from fedstride.table.schema import Schema, read_schema
 
 _PER_DATE = 4  # quantities: the date itself, and the time of year, week and day
 _PIECES = 8
-_STAMP = "columns_"
+_SCHEMA_PREFIX = "columns_"
 
 
 class Network(nn.Module):
@@ -20,17 +20,17 @@ class Network(nn.Module):
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
-        self.spread = _Spread(schema)
+        self.features = _Features(schema)
         outputs = len(schema.target.names) or 1
-        self.linear = _from_zero(self.spread.width, outputs)
+        self.linear = _from_zero(self.features.width, outputs)
         layers: list[nn.Module] = []
-        for before, after in pairwise([self.spread.width, *schema.hidden]):
+        for before, after in pairwise([self.features.width, *schema.hidden]):
             layers += [nn.Linear(before, after), nn.ReLU()]
         self.deep = nn.Sequential(*layers, _from_zero(after, outputs)) if layers else None
-        self.register_parameter(*_stamp(schema))
+        self.register_parameter(*_schema_tensor(schema))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        wide = self.spread(inputs)
+        wide = self.features(inputs)
         outputs: Tensor = self.linear(wide)
         return outputs + self.deep(wide) if self.deep else outputs
 
@@ -40,7 +40,7 @@ class Network(nn.Module):
         return 5 * self.linear.weight.square().sum() + 15 * sum(w.square().sum() for w in deep)
 
 
-class _Spread(nn.Module):
+class _Features(nn.Module):
     """Widens each batch, and not the whole table, which would take many times the memory.
 
     A quantity gives itself, whether it is missing, and a ramp over each piece of its range, so
@@ -79,7 +79,7 @@ def _from_zero(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
-def _stamp(schema: Schema) -> tuple[str, nn.Parameter]:
+def _schema_tensor(schema: Schema) -> tuple[str, nn.Parameter]:
     """The schema as a frozen tensor, so that the model's file is all that predicting needs.
 
     Its digest is in its name, so a run refuses to resume once the columns have been edited.
@@ -87,12 +87,13 @@ def _stamp(schema: Schema) -> tuple[str, nn.Parameter]:
     fields = {"label", "columns", "header", "hidden"}
     text = json.dumps(schema.model_dump(mode="json", include=fields), sort_keys=True).encode()
     tensor = torch.frombuffer(bytearray(text), dtype=torch.uint8).clone()
-    return _STAMP + hashlib.sha256(text).hexdigest()[:8], nn.Parameter(tensor, requires_grad=False)
+    name = _SCHEMA_PREFIX + hashlib.sha256(text).hexdigest()[:8]
+    return name, nn.Parameter(tensor, requires_grad=False)
 
 
-def stamped_schema(tensors: Mapping[str, Tensor]) -> Schema | None:
+def stored_schema(tensors: Mapping[str, Tensor]) -> Schema | None:
     for name, tensor in tensors.items():
-        if name.startswith(_STAMP) and tensor.dtype == torch.uint8:
+        if name.startswith(_SCHEMA_PREFIX) and tensor.dtype == torch.uint8:
             return read_schema(json.loads(tensor.numpy().tobytes()))
     return None
 

@@ -66,8 +66,8 @@ class Table(Task):
         if not self._latest or self._latest[0] != site:
             inputs, labels = self._read(site)
             # The data's seed comes from the job's and the site, so a restart holds out the same.
-            dice = torch.Generator().manual_seed(torch.initial_seed())
-            order = torch.randperm(len(labels), generator=dice)
+            generator = torch.Generator().manual_seed(torch.initial_seed())
+            order = torch.randperm(len(labels), generator=generator)
             held = min(round(self.schema.test_share * len(labels)), MOST_TEST_ROWS, len(labels) - 1)
             test, train = order[:held], order[held:]
             # Weighted as the sites are, these average to one over the number of all their rows.

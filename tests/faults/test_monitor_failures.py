@@ -10,7 +10,7 @@ import pytest
 
 from fedstride.common.transport.address import Address
 from fedstride.coordinator.status import Status
-from fedstride.monitor.endpoint import serving
+from fedstride.monitor.prometheus import Figures, serving
 from fedstride.monitor.watching import Monitors, watching
 from tests.support.federation import free_port
 from tests.support.records import line, record
@@ -44,8 +44,9 @@ def test_damaged_lines_of_metrics_are_skipped(tmp_path, caplog):
     assert caplog.text.count("is damaged after round 1") == 1
 
 
-def test_a_scrape_that_fails(caplog, capsys):
-    with serving(Address("127.0.0.1", port := free_port()), lambda: 1 / 0):
+def test_a_scrape_that_fails(caplog, capsys, monkeypatch):
+    monkeypatch.setattr(Figures, "collect", lambda self: 1 / 0)
+    with serving(Address("127.0.0.1", port := free_port()), Figures()):
         for _ in range(2):
             with pytest.raises(ConnectionError):
                 scrape(port)

@@ -10,8 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fedstride.common.transport.address import Address
+from fedstride.coordinator.run.metrics import HistoryReader, Line
 from fedstride.coordinator.status import Status, WorkerStatus
-from fedstride.monitor.tail import Tail
 from fedstride.monitor.watching import Monitors, watching
 from fedstride.report.page import render
 from fedstride.report.reading import read_runs
@@ -39,7 +39,7 @@ def get(port, path="/metrics", host="127.0.0.1"):
 
 def scrape(port):
     return {
-        (sample.name.removeprefix("fedstride_"), *sample.labels.values()): sample.value
+        (sample.name.removeprefix("fedstride_"), *reversed(sample.labels.values())): sample.value
         for family in text_string_to_metric_families(get(port)[1])
         for sample in family.samples
     }
@@ -47,7 +47,7 @@ def scrape(port):
 
 def test_each_round_is_read_once_however_the_file_grows(tmp_path):
     path = tmp_path / "metrics.jsonl"
-    tail = Tail(path)
+    tail = HistoryReader(path, Line)
     assert not [*tail]
     for text, new in [
         (line(1) + line(2)[:9], [1]),

@@ -8,12 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedstride.report.attendance import Mark
-from fedstride.report.axes import cost_axis, value_axis
-from fedstride.report.comparison import race, settings
-from fedstride.report.fairness import fairness, standings
-from fedstride.report.metrics import metrics_of
+from fedstride.report.charts import cost_axis, quality, thinned, value_axis
+from fedstride.report.comparison import cost_to_reach, metrics_of, settings
+from fedstride.report.fairness import fairness, ranking
 from fedstride.report.page import render
-from fedstride.report.quality import quality, thinned
 from fedstride.report.reading import Score, read_runs
 from tests.support.records import line, record
 
@@ -43,7 +41,7 @@ def test_runs_race_to_the_best_that_all_reached(tmp_path):
         read(tmp_path / "a", accuracies(0.5, 0.8, 0.9), local={"lr": 0.1, "steps": 3}),
         read(tmp_path / "b", accuracies(0.2, 0.4, 0.7, 0.6), local={"lr": 0.2, "epochs": None}),
     ]
-    assert race(metrics_of(runs, None)[0], runs) == (0.7, [(2, 4, 8000), (3, 6, 12_000)])
+    assert cost_to_reach(metrics_of(runs, None)[0], runs) == (0.7, [(2, 4, 8000), (3, 6, 12_000)])
     differing, shared = settings(runs)
     assert differing == {
         "rounds": ["3", "4"],
@@ -75,13 +73,13 @@ def test_an_unknown_metric_improves_when_the_loss_does(tmp_path):
     ],
 )
 def test_who_is_far_behind(values, sign, behind):
-    table = standings(dict(zip("abcde", (Score(v, 1, 1) for v in values), strict=False)), sign)
+    table = ranking(dict(zip("abcde", (Score(v, 1, 1) for v in values), strict=False)), sign)
     assert "".join(name for name, _ in table.ranked[: table.behind]) == behind
 
 
 def test_a_score_of_an_early_global_is_not_held_against_a_site():
     scores = {"new": Score(0.9, 100, 1), "fair": Score(0.8, 90, 1), "old": Score(0.1, 89, 1)}
-    table = standings(scores, 1)
+    table = ranking(scores, 1)
     assert [name for name, _ in table.ranked] == ["fair", "new"]
     assert (table.behind, table.outdated) == (0, [("old", scores["old"])])
 

@@ -75,7 +75,8 @@ def test_the_service_and_the_probes_reach_the_coordinator(monkeypatch):
 @pytest.mark.parametrize("kind", ["Job", "StatefulSet"])
 def test_state_is_in_a_subfolder_of_its_volume(kind, monkeypatch):
     mounts = {mount["name"]: mount["mountPath"] for mount in container(kind)["volumeMounts"]}
-    assert options(kind, monkeypatch)["state"].parent == PurePosixPath(mounts["state"])
+    state = options(kind, monkeypatch)["state"]
+    assert (state.path if kind == "Job" else state).parent == PurePosixPath(mounts["state"])
 
 
 def test_a_worker_stays_and_sees_only_its_own_invitation(monkeypatch):

@@ -1,20 +1,25 @@
-"""One column of a site's file."""
+"""One column of a site's file, and cells that read in two ways, such as 1,234 and 01/02/2024."""
 
+import os
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedstride.table.reading.errors import TableError
+from fedstride.common.errors import FedstrideError
 
 Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
 
 
+class TableError(FedstrideError):
+    """A fault in a site's file. It quotes the path or cells, so it stays at that site."""
+
+
 class Cells:
-    """Columns repeat themselves, so each distinct value is parsed once.
+    """A column's distinct values, so that each is parsed once.
 
     Arrays given to and from these methods have one entry for each of `distinct`.
     """
@@ -56,3 +61,26 @@ class Cells:
     def refuse(self, affected: Mask, cause: str) -> None:
         if affected.any():
             raise TableError(self.describe(affected, cause))
+
+
+class Reading(NamedTuple):
+    values: Floats
+    """NaN where a cell cannot be read."""
+    ambiguous: Mask
+
+
+def stated(variable: str, *choices: str) -> str | None:
+    """The convention that the site's environment states. It is the site's own, not the job's."""
+    choice = os.environ.get(variable, "").lower()
+    if choice and choice not in choices:
+        raise FedstrideError(f"{variable} accepts {' or '.join(choices)}, not {choice!r}.")
+    return choice or None
+
+
+def settle(one: Floats, other: Floats) -> Reading:
+    """Of a column's two readings, the one that its unambiguous cells bear out."""
+    fits_one, fits_other = ~np.isnan(one), ~np.isnan(other)
+    only_one, only_other = (fits_one & ~fits_other).any(), (fits_other & ~fits_one).any()
+    if only_one != only_other:
+        return Reading(one if only_one else other, np.zeros_like(fits_one))
+    return Reading(np.where(fits_one, one, other), fits_one & fits_other & (one != other))

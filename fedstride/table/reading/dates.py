@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedstride.table.reading.cells import Floats
-from fedstride.table.reading.conventions import Reading, settle, stated
+from fedstride.table.reading.cells import Floats, Reading, settle, stated
 from fedstride.table.reading.numbers import to_number
 
 AMBIGUITY = (

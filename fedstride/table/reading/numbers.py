@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedstride.table.reading.cells import Floats
-from fedstride.table.reading.conventions import Reading, settle, stated
+from fedstride.table.reading.cells import Floats, Reading, settle, stated
 from fedstride.table.reading.spelling import tidy
 
 AMBIGUITY = (

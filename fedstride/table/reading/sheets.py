@@ -13,7 +13,7 @@ import pandas as pd
 from clevercsv.detect import Detector
 from numpy.typing import NDArray
 
-from fedstride.table.reading.errors import TableError
+from fedstride.table.reading.cells import TableError
 
 _SEPARATORS = [",", ";", "\t", "|"]
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -38,7 +38,7 @@ class Sheet:
 
 
 def read_sheets(path: Path) -> Iterator[Sheet]:
-    """The content decides the format, since a file's ending is often wrong or absent."""
+    """Reads the file by its content, since its ending is often wrong or absent."""
     content = path.read_bytes()
     if content.startswith(b"PAR1"):
         yield _read_parquet(path, content)
@@ -78,7 +78,7 @@ def _read_workbook(path: Path, content: bytes) -> Iterator[Sheet]:
 
 
 def _whole(cell: object) -> object:
-    """A workbook stores 12 as 12.0."""
+    """Gives 12 for 12.0, which is how a workbook stores it."""
     return int(cell) if type(cell) is float and cell.is_integer() and abs(cell) < 1e15 else cell
 
 
@@ -122,7 +122,7 @@ def _as_utf8(path: Path, content: bytes) -> bytes:
 
 
 def _count_cells(path: Path, content: bytes, separator: str) -> NDArray[np.intp]:
-    """pandas pads a short row, after which its cells would pass for other columns'."""
+    """How many cells each row has. pandas would pad a short row, and hide that they have moved."""
     lines = io.TextIOWrapper(io.BytesIO(content), "utf-8")
     widths: list[int] = []
     try:

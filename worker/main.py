@@ -21,6 +21,8 @@ from fedstride.worker.loop import Worker
 from fedstride.worker.privacy.policy import NO_POLICY, SitePolicy
 from fedstride.worker.rpc.identity import Identity
 from fedstride.worker.rpc.link import Link
+from fedstride.worker.rpc.transfers import Transfers
+from fedstride.worker.storage.store import GlobalStore
 from fedstride.worker.training.session import Session
 from fedstride.worker.training.task_session import TaskSession
 
@@ -74,9 +76,9 @@ def open_worker(
     state.create()
     with state.locked():
         identity = Identity(state, invitation, coordinator)
-        link = Link(identity)
+        transfers, link = Transfers(identity, GlobalStore(state.globals)), Link(identity)
         try:
-            yield Worker(state, identity, link, open_session, policy)
+            yield Worker(state, link, transfers, open_session, policy)
         except BaseException as error:
             link.close(_shareable(error))
             raise

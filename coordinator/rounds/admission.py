@@ -1,7 +1,7 @@
 """Checks an update's report, before any of its tensors is sent. No I/O."""
 
 from fedstride.common import limits
-from fedstride.common.job.schema import Job, withhold
+from fedstride.common.job.schema import withhold
 from fedstride.common.storage.blobs import DIGEST
 from fedstride.coordinator.rounds.assignments import Assignments
 from fedstride.coordinator.rounds.secure_sum import keys_defect
@@ -9,12 +9,12 @@ from fedstride.proto import federation_pb2 as pb
 
 
 def screen(
-    update: pb.Update, job: Job, assignments: Assignments, *, trains: bool, needs_keys: bool
+    update: pb.Update, assignments: Assignments, *, trains: bool, needs_keys: bool
 ) -> str | None:
     """Strip the report of what was not asked for, and say why it is malformed, if it is."""
     if problem := _over_a_limit(update):
         return problem
-    if job.privacy.is_differential:
+    if not assignments.discloses.statistics:
         withhold(update)
     if not trains:
         update.examples = 0

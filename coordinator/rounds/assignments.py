@@ -1,5 +1,7 @@
 """What a run asks of each seated worker. No I/O."""
 
+from typing import NamedTuple
+
 from fedstride.common import limits
 from fedstride.common.job.conflicts import worker_features
 from fedstride.common.job.schema import Job
@@ -12,13 +14,28 @@ from fedstride.coordinator.run.state import RunState
 from fedstride.proto import federation_pb2 as pb
 
 
+class Disclosure(NamedTuple):
+    """What the job's privacy lets the coordinator learn from a site."""
+
+    statistics: bool
+    """Its size, losses, scores and the length of its move, which no noise covers."""
+    update: bool
+    """Its own tensors, as against their sum with others'."""
+    epsilon: bool
+    """What it has spent of a budget of its own."""
+
+
 class Assignments:
     def __init__(
         self, job: Job, state: RunState, manifest: Manifest, update_size: int, *, has_tests: bool
     ) -> None:
         self._job, self._state, self.manifest = job, state, manifest
         self.update_size, self.worker_features = update_size, worker_features(job)
-        self.sites_evaluate = has_tests and not job.privacy.is_differential
+        privacy = job.privacy
+        self.discloses = Disclosure(
+            not privacy.is_differential, not privacy.secure_aggregation, bool(privacy.per_example)
+        )
+        self.sites_evaluate = has_tests and self.discloses.statistics
         self._run_info = pb.RunInfo(
             run=state.run,
             recipe=to_table(job.recipe()),
@@ -32,8 +49,7 @@ class Assignments:
     @property
     def sites_probe(self) -> bool:
         """Whether sites may have to judge a model by their training data."""
-        has_holdout = HOLDOUT_LOSS in self._state.metrics.reported
-        return not (has_holdout or self._job.privacy.is_differential)
+        return self.discloses.statistics and HOLDOUT_LOSS not in self._state.metrics.reported
 
     def run_info(self, name: str, index: int) -> pb.RunInfo:
         count = max(self._job.workers.count, index + 1)
@@ -83,5 +99,5 @@ class Assignments:
         return next(found, None) if given.HasField("start") else None
 
     def is_small(self, size: int) -> bool:
-        """So small that a whole round's worth fits the memory set aside for transfers."""
+        """Whether it is so small that a round's worth fits the memory kept for transfers."""
         return size <= CHUNK and self._job.workers.chosen * size <= limits.TRANSFERS * CHUNK

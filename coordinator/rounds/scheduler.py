@@ -38,7 +38,7 @@ class Scheduler:
         """Simulated sites are always up, and need no masks, since those cancel exactly."""
         self._job, self._state, self.assignments = job, state, assignments
         self.roster = Roster(math.inf if is_simulated else job.workers.lease)
-        self.exchanges_keys = job.privacy.secure_aggregation and not is_simulated
+        self.exchanges_keys = not (assignments.discloses.update or is_simulated)
         self.roster.dismissed.update(state.members.dismissed)
         for name, member in state.members.sites.items():
             self.roster.join(name, member.index, now=0)
@@ -107,14 +107,10 @@ class Scheduler:
         if update.round_id != self.assignments.round_id(round_, name):
             return UNWANTED
         if malformed := screen(
-            update,
-            self._job,
-            self.assignments,
-            trains=round_.trains,
-            needs_keys=self.exchanges_keys,
+            update, self.assignments, trains=round_.trains, needs_keys=self.exchanges_keys
         ):
             return self.reject(name, malformed)
-        if self._job.privacy.per_example and update.epsilon > 0:
+        if self.assignments.discloses.epsilon and update.epsilon > 0:
             privacy.example_epsilon = max(update.epsilon, privacy.example_epsilon or 0)
         if update.defect:
             return self.reject(name, update.defect[: limits.REASON_LENGTH], update)

@@ -40,6 +40,7 @@ class Run:
     ) -> None:
         self.job, self.state = job, state
         self.scheduler = Scheduler(job, state, assignments, is_simulated=is_simulated)
+        self._discloses = assignments.discloses
         self._budget = SiteBudget.of(job, state.privacy)
         self.selection = ModelSelection(job, state, self.scheduler)
         self.early_end = ""
@@ -116,8 +117,8 @@ class Run:
     def _gather(self) -> Steps[Round]:
         """The next round's updates. Only secure aggregation ever needs another attempt."""
         while True:
-            draw, privacy = self._draw(), self.job.privacy
-            is_judged = not (draw or privacy.is_differential or self.job.algorithm.is_robust)
+            draw = self._draw()
+            is_judged = self._discloses.statistics and not (draw or self.job.algorithm.is_robust)
             decision: Close | Halt | Retry
             round_, decision = yield from self.scheduler.gather(
                 draw=draw, find_outliers=self._find_outliers if is_judged else None
@@ -149,7 +150,7 @@ class Run:
         }:
             checkpoint.scores.columns[TRAIN_LOSS] = losses
         self.selection.admit(checkpoint, following.step)
-        if not self.job.privacy.is_differential:  # no noise covers the lengths
+        if self._discloses.statistics:
             moves = [round_.moves[name] for name in updates if name in round_.moves]
             checkpoint.has_leapt = outliers.note_moves(moves, state.metrics)
         state.model.residual, state.algorithm = following.residual, following.algorithm
@@ -220,7 +221,7 @@ class Run:
             self.state.reset_algorithm()
 
     def _spooled(self, round_: Round, trained: Mapping[str, pb.Update]) -> Spooled:
-        is_masked = self.job.privacy.secure_aggregation and bool(trained)
+        is_masked = bool(trained) and not self._discloses.update
         if is_masked and len(trained) < 2:
             raise Halted(
                 f"only one site of round {round_.number} has examples, so the secure sum would be "

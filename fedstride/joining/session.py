@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from fedstride.common.errors import SharedError
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.joining.model import adopt, weights_of
 from fedstride.proto import federation_pb2 as pb
@@ -15,10 +16,14 @@ from fedstride.worker.training.session import Session, read_recipe
 
 class ScriptSession(Session):
     def __init__(self, run_info: pb.RunInfo, model: nn.Module) -> None:
-        self.weights, self.recipe = weights_of(model), read_recipe(run_info)
-        adopt(self.weights, Manifest.from_proto(run_info.manifest), self.recipe)
-        super().__init__(run_info, self.weights)
-        self.hooks = self._hooks
+        weights, recipe = weights_of(model), read_recipe(run_info)
+        adopt(weights, Manifest.from_proto(run_info.manifest), recipe)
+        if recipe.privacy.per_example:
+            raise SharedError(
+                "The job sets privacy.per_example, which a loop of your own cannot give. Run its "
+                "task with `fedstride worker`."
+            )
+        super().__init__(run_info, weights)
 
 
 class RoundWork(NamedTuple):

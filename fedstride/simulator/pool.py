@@ -25,24 +25,24 @@ class Pool(ABC):
     def receive(self) -> tuple[int, Answer]:
         """The next answer of any runner."""
 
-    def play(self, works: Sequence[SiteWork]) -> Iterator[tuple[SiteWork, Answer]]:
-        """A site goes to the same runner each time, which has its data, unless another is idle."""
+    def run(self, work_items: Sequence[SiteWork]) -> Iterator[tuple[SiteWork, Answer]]:
+        """Yield each site's answer. It goes to the runner with its data, unless another is idle."""
         queues: list[deque[SiteWork]] = [deque() for _ in range(self.size)]
-        for work in works:
+        for work in work_items:
             queues[work.site.index % self.size].append(work)
         busy: dict[int, SiteWork] = {}
 
-        def occupy(runner: int) -> None:
+        def dispatch(runner: int) -> None:
             if queue := queues[runner] or max(queues, key=len):
                 busy[runner] = queue.popleft() if queue is queues[runner] else queue.pop()
                 self.send(runner, busy[runner])
 
         for runner in sorted(range(self.size), key=lambda each: not queues[each]):
-            occupy(runner)
+            dispatch(runner)
         while busy:
             runner, answer = self.receive()
             work = busy.pop(runner)
-            occupy(runner)
+            dispatch(runner)
             yield work, answer
 
 
@@ -58,7 +58,7 @@ class InlinePool(Pool):
         self._runner = SiteRunner(self._config, 0, run_info)
 
     def send(self, runner: int, work: SiteWork) -> None:
-        self._answer = self._runner.play(work)
+        self._answer = self._runner.run(work)
 
     def receive(self) -> tuple[int, Answer]:
         return 0, self._answer
@@ -109,4 +109,4 @@ class ProcessPool(Pool):
 def _serve(config: RunnerConfig, turn: int, pipe: Connection) -> None:
     runner = SiteRunner(config, turn, pipe.recv())
     while True:
-        pipe.send(runner.play(pipe.recv()))
+        pipe.send(runner.run(pipe.recv()))

@@ -1,4 +1,4 @@
-"""Players on a Ray cluster, whose nodes need share no disk with this host."""
+"""Runners on a Ray cluster, whose nodes need share no disk with this host."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ with requiring_extra("ray"):
     import ray
     from ray.exceptions import RayError, RayTaskError
 
-RESTARTS = 3  # of each runner; playing a part again gives the same answer
+RESTARTS = 3  # of each runner; running a site's round again gives the same answer
 
 
 class RayPool(Pool, AbstractContextManager["RayPool"]):
@@ -63,13 +63,13 @@ class RayPool(Pool, AbstractContextManager["RayPool"]):
         self._runners = [kind.remote(self._config, run_info) for _ in range(self.size)]
         log.info("training on Ray, in %d process(es)", self.size)
 
-    def play(self, works: Sequence[SiteWork]) -> Iterator[tuple[SiteWork, Answer]]:
-        """Each file goes into Ray's store once, and from there once to each node."""
-        wanted = {path for work in works for path in _files(work)}
+    def run(self, work_items: Sequence[SiteWork]) -> Iterator[tuple[SiteWork, Answer]]:
+        """Put each file into Ray's store once, from where it goes once to each node."""
+        wanted = {path for work in work_items for path in _files(work)}
         self._stored = {
             path: self._stored.get(path) or ray.put(path.read_bytes()) for path in wanted
         }
-        return super().play(works)
+        return super().run(work_items)
 
     def send(self, runner: int, work: SiteWork) -> None:
         site = work.site
@@ -78,7 +78,7 @@ class RayPool(Pool, AbstractContextManager["RayPool"]):
             is_shipped = Path(self._upload.name, inside).exists()
             site = replace(site, data=inside if is_shipped else site.data.resolve())
         stored = {path.name: self._stored[path] for path in _files(work)}
-        call = self._runners[runner].play.remote(work._replace(site=site), stored)
+        call = self._runners[runner].run.remote(work._replace(site=site), stored)
         self._pending[call] = runner, work
 
     def receive(self) -> tuple[int, Answer]:
@@ -112,7 +112,7 @@ class _RemoteRunner:
         self._runner: SiteRunner | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="fedstride-")
 
-    def play(
+    def run(
         self, work: SiteWork, stored: dict[str, Any]
     ) -> tuple[Answer, bytes | None, list[bytes]]:
         # Made here, where Ray reports a failure as the task's own.
@@ -123,15 +123,11 @@ class _RemoteRunner:
             if not (given / name).exists():
                 (given / name).write_bytes(ray.get(reference))
         spool = Path(self._scratch.name, "update")
-        here = SiteWork(
-            work.site,
-            work.assignment,
-            work.inputs.moved(lambda path: given / path.name),
-            given / work.frozen.name,
-            spool,
-            made,
+        inputs = work.inputs.moved(lambda path: given / path.name)
+        here = work._replace(
+            inputs=inputs, frozen=given / work.frozen.name, spool=spool, store=made
         )
-        answer = self._runner.play(here)
+        answer = self._runner.run(here)
         return answer, _take(spool) if spool.exists() else None, list(map(_take, made.iterdir()))
 
 

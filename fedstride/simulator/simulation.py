@@ -5,18 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedstride.common.errors import FedstrideError
-from fedstride.common.logs import log
-from fedstride.common.privacy.accounting import SPENT
 from fedstride.common.site import Site
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, map_file
 from fedstride.coordinator.rounds.round import Wait
 from fedstride.coordinator.run.actions import AddNoise, Aggregate, Notify, Spooled, Withdraw
 from fedstride.coordinator.run.executor import Executor
+from fedstride.coordinator.run.state import Member
 from fedstride.proto import federation_pb2 as pb
 from fedstride.simulator.pool import Pool
 from fedstride.simulator.site_runner import Answer, SiteWork
-from fedstride.worker.training.hooks import Inputs
+from fedstride.worker.storage.store import find_inputs
 
 
 class Simulation:
@@ -31,11 +30,12 @@ class Simulation:
             )
         for index in range(count):
             roster.join(f"site-{index}", index, now=0)
-        self._site_states = SiteStates(executor)
+        self._unchecked = set(self.run.state.members.blobs(anchored=executor.keeps_anchors))
+        """The sites' files that an earlier process left."""
         pool.open_session(self._scheduler.assignments.run_info("", 0).SerializeToString())
 
     def rounds(self) -> Iterator[None]:
-        """Pauses after each round."""
+        """Drive the run to its end, and yield after each round."""
         outcome, finished = None, self.run.state.round
         while action := self.run.advance(time.monotonic(), outcome):
             outcome = None
@@ -48,7 +48,7 @@ class Simulation:
                     pass
                 case _:
                     if isinstance(action, (AddNoise, Aggregate)):
-                        self._round_off(action.updates)
+                        self._encode_unmasked(action.updates)
                     outcome = self._executor.perform(action)
 
     def _answer(self) -> None:
@@ -57,46 +57,56 @@ class Simulation:
             scheduler.roster.dismissed.update(scheduler.roster.members)
             return
         assert scheduler.round and scheduler.round.unanswered
-        for work, answer in self._pool.play(list(map(self._site_work, scheduler.round.unanswered))):
-            self._hear(work.site.name, answer)
+        for work, answer in self._pool.run(list(map(self._site_work, scheduler.round.unanswered))):
+            self._receive(work.site.name, answer)
 
     def _site_work(self, name: str) -> SiteWork:
-        store, index = self._executor.store, self._scheduler.roster.members[name]
-        assignment, count = self._scheduler.directive(name).assignment, self.run.job.workers.count
+        store, member = self._executor.store, self._member(name)
+        assignment, index = self._scheduler.directive(name).assignment, member.index
         self._scheduler.note_download(_download_size(assignment))
+        if not self._executor.keeps_anchors:
+            assignment.anchor.ClearField("blob")
+        start = store.path(Blob.from_proto(assignment.start))
         return SiteWork(
-            Site(name, self._data[index] if self._data else None, index, count),
+            Site(
+                name, self._data[index] if self._data else None, index, self.run.job.workers.count
+            ),
             assignment.SerializeToString(),
-            self._site_states.inputs(assignment),
+            find_inputs(assignment, start, store.path, self._find),
             store.path(self.run.state.model.frozen),
             self._executor.spool.path(assignment.round_id.round, index),
             store.folder.checkpoints,
+            member.ledger,
         )
 
-    def _hear(self, name: str, answer: Answer) -> None:
-        scheduler, update = self._scheduler, pb.Update.FromString(answer.update)
+    def _member(self, name: str) -> Member:
+        """A site that has only been asked for scores is not yet in the run's state."""
+        index = self._scheduler.roster.members[name]
+        return self.run.state.members.sites.get(name) or Member(index=index)
+
+    def _find(self, blob: Blob, _: Blob | None) -> Path | None:
+        path = self._executor.store.path(blob)
+        if blob in self._unchecked and not blob.is_at(path):
+            return None
+        self._unchecked.discard(blob)
+        return path
+
+    def _receive(self, name: str, answer: Answer) -> None:
+        scheduler, first = self._scheduler, pb.UploadPart.FromString(answer.first)
         assert scheduler.round
-        self._charge(name, update, answer)
-        if scheduler.offer(name, update):
-            return
-        scheduler.round.bytes_up += scheduler.assignments.update_size * bool(update.examples)
-        if answer.defect:
-            scheduler.reject(name, answer.defect, update)
-        else:
-            scheduler.accept(name, update, answer.move)
-            scheduler.round.seconds[name] = answer.seconds
-
-    def _charge(self, name: str, update: pb.Update, answer: Answer) -> None:
-        guarantee = self.run.job.privacy.per_example
-        if guarantee and answer.cost and update.examples:
-            member = self.run.state.members.sites[name]
-            if (ledger := member.ledger.plus(*answer.cost)).is_within(guarantee):
-                member.ledger, update.epsilon = ledger, ledger.epsilon(guarantee.delta)
+        self._member(name).ledger, update = answer.ledger, first.update
+        if first.HasField("refusal"):
+            scheduler.refuse(name, first.refusal)
+        elif not scheduler.offer(name, update):
+            scheduler.round.bytes_up += scheduler.assignments.update_size * bool(update.examples)
+            if answer.defect:
+                scheduler.reject(name, answer.defect, update)
             else:
-                update.defect = SPENT
+                scheduler.accept(name, update, answer.move)
+                scheduler.round.seconds[name] = answer.seconds
 
-    def _round_off(self, updates: object) -> None:
-        """Put masked updates into fixed point. Masks cancel exactly, so none need be made."""
+    def _encode_unmasked(self, updates: object) -> None:
+        """Encode a secure sum's updates as workers do, but with no masks, which cancel exactly."""
         spool = self._executor.spool
         if isinstance(updates, Spooled) and spool.fixed_point:
             start = self._executor.store.path(self.run.state.model.head.blob)
@@ -108,35 +118,8 @@ class Simulation:
 
 def _download_size(assignment: pb.Assignment) -> int:
     """What a worker would fetch, whose newest global is its anchor."""
-    size, steps = assignment.start.size, assignment.deltas
-    for index, step in enumerate(steps):
-        if step.base == assignment.anchor.blob:
-            size = sum(later.difference.size for later in steps[index:])
+    size, deltas = assignment.start.size, assignment.deltas
+    for index, delta in enumerate(deltas):
+        if delta.base == assignment.anchor.blob:
+            size = sum(later.difference.size for later in deltas[index:])
     return size + assignment.shared.size
-
-
-class SiteStates:
-    def __init__(self, executor: Executor) -> None:
-        self._store, self._is_anchored = executor.store, executor.keeps_anchors
-        self._unchecked = set(executor.run.state.members.blobs(anchored=self._is_anchored))
-        """What an earlier process left."""
-
-    def inputs(self, assignment: pb.Assignment) -> Inputs:
-        anchor = assignment.anchor
-        state = {name: self._find(blob) for name, blob in anchor.state.items()}
-        return Inputs(
-            self._store.path(Blob.from_proto(assignment.start)),
-            self._find(anchor.blob) if self._is_anchored else None,
-            self._find(assignment.shared),
-            {name: path for name, path in state.items() if path},
-        )
-
-    def _find(self, named: pb.Blob) -> Path | None:
-        if not (blob := Blob.if_named(named)):
-            return None
-        path = self._store.path(blob)
-        if blob in self._unchecked and not blob.is_at(path):
-            log.warning("%s is damaged or missing, so a site does without it for a round", path)
-            return None
-        self._unchecked.discard(blob)
-        return path

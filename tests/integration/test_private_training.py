@@ -59,7 +59,7 @@ def step(tmp_path, monkeypatch):
         session = TaskSession(run_info, task, DeviceChoice("cpu"))
         session.take_site(Site("a", data, 0, 1))
         assignment = pb.Assignment(round_id=pb.RoundId(round=1), train=True, evaluate=evaluate)
-        payload = session.work(assignment, Inputs(tmp_path / "start"), None, lambda: None)
+        payload = session.train(assignment, Inputs(tmp_path / "start"), None, lambda: None)
         assert not payload.update.defect
         weights.load(weights.manifest.moving, memoryview(bytearray(b"".join(payload.tensors))))
         return {name: before[name] - each for name, each in weights.model.state_dict().items()}

@@ -177,7 +177,7 @@ def after_telling_workers():
 
 
 def after_first_site(number):
-    return Point("after", SiteRunner.play, _in_round(number))
+    return Point("after", SiteRunner.run, _in_round(number))
 
 
 # A worker

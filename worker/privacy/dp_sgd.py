@@ -35,7 +35,7 @@ class PrivateTrainer(Trainer):
     def protect(self, guarantee: Guarantee, rounds: int) -> None:
         """Spread the budget over so many rounds."""
         self._guarantee, self._batch_size = guarantee, self._recipe.local.batch_size
-        self._dataset, self._collate = self._data, None
+        self._dataset, self._collate, self.cursor = self._data, None, None
         self._test = None  # no score may leave, and scoring could leave its traces in the model
         if isinstance(loader := self._data, DataLoader):
             self._dataset, self._collate = loader.dataset, loader.collate_fn

@@ -47,7 +47,7 @@ NO_POLICY = SitePolicy()
 
 
 def require_still_buffers(packing: Packing, start: Path, update: Iterable[Bytes]) -> None:
-    """No noise covers buffers, so one that training changes must not leave the site."""
+    """Raise if training changed a buffer: no noise covers those, so it must not leave the site."""
     for span, piece in packing.split(update):
         if span.role == "buffer" and piece != (before := span.read(start)):
             first = int((np.frombuffer(piece, "u1") != np.frombuffer(before, "u1")).argmax())
@@ -77,6 +77,8 @@ class _Record(BaseModel):
 
 
 class Budget:
+    """What the site has spent, on its disk. `limit` is its owner's, for all runs together."""
+
     def __init__(self, path: Path, limit: Guarantee | None) -> None:
         self._path, self._limit = path, limit
 
@@ -92,9 +94,7 @@ class Budget:
             return False
         record = self._read().plus(run, cost)
         record.last = digest
-        files.write_record(self._path, record)
-        folder.remember(self._path)
-        log.info("epsilon %.3g of %g is spent", record.of(run).epsilon(job.delta), job.epsilon)
+        self._write(record, run, job)
         return True
 
     def has_paid_for(self, digest: str) -> bool:
@@ -106,3 +106,21 @@ class Budget:
     def _read(self) -> _Record:
         folder.refuse_loss(self._path)
         return files.read_record(self._path, _Record) if self._path.exists() else _Record()
+
+    def _write(self, record: _Record, run: str, job: Guarantee) -> None:
+        files.write_record(self._path, record)
+        folder.remember(self._path)
+        log.info("epsilon %.3g of %g is spent", record.of(run).epsilon(job.delta), job.epsilon)
+
+
+class SimulatedBudget(Budget):
+    """Of one run, in memory. The simulator stores its `ledger` in run.json."""
+
+    def __init__(self, run: str, ledger: Ledger) -> None:
+        self._run, self.ledger, self._limit = run, ledger, None
+
+    def _read(self) -> _Record:
+        return _Record(runs={self._run: self.ledger})
+
+    def _write(self, record: _Record, run: str, job: Guarantee) -> None:
+        self.ledger = record.of(run)

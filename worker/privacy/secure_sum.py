@@ -1,6 +1,5 @@
 """Takes a worker's update through a secure sum, and records the sums that it helps to open."""
 
-import copy
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,19 +9,20 @@ from pathlib import Path
 
 from fedstride.common.privacy.masks import OPENED
 from fedstride.common.storage import files, folder
-from fedstride.common.storage.blobs import Blob, Bytes
-from fedstride.common.tensors.deltas import shares
+from fedstride.common.storage.blobs import Blob, Bytes, map_file
+from fedstride.common.tensors.deltas import lengths, shares
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.privacy.masking import Masker, Unsafe
-from fedstride.worker.rpc.transfers import Upload
-from fedstride.worker.storage.outbox import Payload
-from fedstride.worker.training.session import Session
+from fedstride.worker.storage.outbox import Payload, Upload
+from fedstride.worker.storage.store import GlobalStore
+from fedstride.worker.training.update import Make, Work
 
 _SIZE = 16  # bytes of a subject's hash, and then of its survivors'
+_ROUNDING = 1e-3  # of a move's length: updates that are closer count as the same
 
 
 class OpenedSums:
-    """Two sums over different workers would differ by someone's update, so none is opened twice."""
+    """Lets no sum be opened twice, since two over different workers would differ by an update."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -69,10 +69,54 @@ def _hash(text: str) -> bytes:
     return hashlib.sha256(text.encode()).digest()[:_SIZE]
 
 
+class Masking:
+    """The two update filters of secure aggregation, and the answers to its later phases."""
+
+    def __init__(self, store: GlobalStore, openings: OpenedSums) -> None:
+        self._store, self._openings = store, openings
+        self._masked: MaskedUpdate | None = None
+
+    def reseed(self, work: Work, make: Make) -> Payload:
+        """Train again by other draws if another run opened this update, so it can join any sum."""
+        opened, round_id, start = make(), work.assignment.round_id, work.inputs.start
+        if not self._openings.is_of_another_run(round_id, start, opened):
+            return opened
+        first = self._store.find(work.save(opened.tensors), Blob.from_proto(work.assignment.start))
+        assert first
+        opened = Payload(opened.update, [map_file(first)])
+        again = work.train(f"{round_id.run} {work.session.run_info.site.index}")
+        if not again.tensors:
+            return again
+        apart = lengths(work.session.packing, first, again.tensors)["trainable"]
+        return again if apart > _ROUNDING * work.length(opened) else opened
+
+    def announce(self, work: Work, make: Make) -> Payload:
+        """Hold the tensors back, and give the report with public keys in their place."""
+        masked, round_id = self._masked, work.assignment.round_id
+        if not masked or masked.is_used or masked.round_id != round_id:
+            self.forget()
+            if not (payload := make()).tensors:
+                return payload
+            start = self._store.path(Blob.from_proto(work.assignment.start))
+            masked = self._masked = MaskedUpdate(payload, start, work)
+        return masked.announcement()
+
+    def answer(self, question: pb.SecureSumRequest) -> Upload:
+        if self._masked and self._masked.can_answer(question):
+            return self._masked.answer(question, self._openings)
+        lost = pb.SecureSumAnswer(round_id=question.round_id, phase=question.phase, restarted=True)
+        return Upload(pb.UploadPart(secure_sum_answer=lost))
+
+    def forget(self) -> None:
+        self._masked = None
+
+
 class MaskedUpdate:
-    def __init__(self, payload: Payload, start: Path, session: Session) -> None:
+    """One update, with the secrets of one attempt at its sum."""
+
+    def __init__(self, payload: Payload, start: Path, work: Work) -> None:
+        session, self.round_id = work.session, work.assignment.round_id
         assert session.fixed_point
-        self.round_id = copy.copy(payload.update.round_id)
         self._payload, self._start, self._index = payload, start, session.run_info.site.index
         self._fixed = session.fixed_point
         self._subjects = subjects_of(self.round_id, start, payload)
@@ -80,17 +124,16 @@ class MaskedUpdate:
 
     @property
     def is_used(self) -> bool:
-        """Its keys have been shared, so they serve no other attempt."""
+        """Whether its keys have been shared, so that they serve no other attempt."""
         return self._masker.peers is not None
 
     def announcement(self) -> Payload:
-        """The update's report, with public keys in place of its tensors."""
         update = pb.Update(keys=self._masker.keys)
         update.MergeFrom(self._payload.update)
         return Payload(update, [])
 
     def can_answer(self, question: pb.SecureSumRequest) -> bool:
-        """Not if it is for keys that an earlier process announced."""
+        """Whether the question is for these keys, and not those of an earlier process."""
         is_listed = any(peer.keys == self._masker.keys for peer in question.peers.peers)
         return question.round_id == self.round_id and (is_listed or self.is_used)
 

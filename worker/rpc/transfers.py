@@ -1,11 +1,11 @@
 """Downloads and uploads that outlast a broken link, and resume where it broke."""
 
 import queue
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import grpc
 
@@ -18,14 +18,10 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.rpc.channel import TRIES, PermanentErrors, open_channel, pause_after
 from fedstride.worker.rpc.directives import Directive
 from fedstride.worker.rpc.identity import Identity
+from fedstride.worker.storage.outbox import Upload
 from fedstride.worker.storage.store import GlobalStore
 
 Result = TypeVar("Result")
-
-
-class Upload(NamedTuple):
-    first: pb.UploadPart
-    tensors: Iterable[Bytes] = ()
 
 
 class _Cut(Exception):
@@ -48,16 +44,16 @@ class Transfers:
     """They have their own connection, so that no heartbeat queues behind a model."""
 
     def __init__(self, identity: Identity, store: GlobalStore) -> None:
-        self._identity, self._store = identity, store
+        self._identity, self.store = identity, store
         self._channel: grpc.Channel | None = None
         self._stub: _Stub | None = None
 
     def download(self, blob: Blob, directive: Directive) -> Path:
         if directive.inline_blob and Blob.of([directive.inline_blob]) == blob:
-            return self._store.obtain(blob, lambda offset: [directive.inline_blob[offset:]])
+            return self.store.obtain(blob, lambda offset: [directive.inline_blob[offset:]])
 
         def attempt(stub: _Stub) -> Path:
-            return self._store.obtain(blob, partial(_chunks_from, stub, blob, directive))
+            return self.store.obtain(blob, partial(_chunks_from, stub, blob, directive))
 
         return self._persist("A download", attempt, directive)
 
@@ -86,7 +82,7 @@ class Transfers:
         if upload.tensors and directive.message.assignment.granted:
             upload.first.update.granted = True
             grants.put(0)
-        call = stub.Upload(_parts(upload, grants.get, self._store.durable))
+        call = stub.Upload(_parts(upload, grants.get, self.store.durable))
         directive.on_withdrawal(call.cancel)
         try:
             for reply in call:
@@ -96,7 +92,7 @@ class Transfers:
         finally:
             grants.put(None)
             call.cancel()
-            self._store.durable.result()
+            self.store.durable.result()
         raise _Cut
 
     def _persist(

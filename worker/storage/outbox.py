@@ -18,6 +18,11 @@ class Payload(NamedTuple):
     """They can be read again and again. An empty list if there are none."""
 
 
+class Upload(NamedTuple):
+    first: pb.UploadPart
+    tensors: Iterable[Bytes] = ()
+
+
 class Outbox:
     """An update is found by a key: the digest of what its making depended on.
 

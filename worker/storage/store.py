@@ -31,16 +31,16 @@ class GlobalStore:
         return self._folder / blob.digest
 
     def find(self, blob: Blob, beside: Blob | None = None) -> Path | None:
-        """Only if it is whole."""
+        """The blob's file, if it is here and whole."""
         path = self._folder / (_prefix(beside) + blob.digest)
         return path if blob.is_at(path) else None
 
     def put(self, pieces: Iterable[Bytes], beside: Blob | None = None) -> Blob:
-        """What is put `beside` a global is kept for as long as that global is."""
+        """Store a blob. One that is put `beside` a global is kept for as long as that is."""
         return save(self._folder, pieces, _prefix(beside))
 
     def obtain(self, blob: Blob, download: Callable[[int], Iterable[Bytes]]) -> Path:
-        """`download` gives the chunks from an offset. What it gave before it raised is kept."""
+        """The blob's file, completed by `download`, which gives the chunks from an offset."""
         path = self.path(blob)
         is_whole = blob.is_at(path)
         while not is_whole:
@@ -84,7 +84,34 @@ def _prefix(beside: Blob | None) -> str:
     return f"{beside.digest}." if beside else ""
 
 
+def find_inputs(
+    assignment: pb.Assignment,
+    start: Path,
+    fetch: Callable[[Blob], Path],
+    find: Callable[[Blob, Blob | None], Path | None],
+) -> Inputs:
+    """Look up the files that an assignment names, for a worker or a simulated site.
+
+    `fetch` gives one of the coordinator's. `find` gives one that the site saved, if it is whole.
+    """
+
+    def held(what: str, named: pb.Blob, beside: Blob | None = None) -> Path | None:
+        path = find(blob, beside) if (blob := Blob.if_named(named)) else None
+        if blob and not path:
+            number = assignment.round_id.round
+            log.warning("the %s is damaged or missing, so round %d does without", what, number)
+        return path
+
+    anchor, shared = assignment.anchor, Blob.if_named(assignment.shared)
+    beside = Blob.if_named(anchor.blob)
+    state = {name: held(name, blob, beside) for name, blob in anchor.state.items()}
+    found = {name: path for name, path in state.items() if path}
+    return Inputs(start, held("anchor", anchor.blob), fetch(shared) if shared else None, found)
+
+
 class InputFiles:
+    """Downloads or rebuilds what one assignment names, and saves the site's state beside it."""
+
     def __init__(
         self, store: GlobalStore, assignment: pb.Assignment, download: Callable[[Blob], Path]
     ) -> None:
@@ -93,34 +120,20 @@ class InputFiles:
         self._anchor = Blob.if_named(assignment.anchor.blob)
 
     def gather(self, packing: Packing, frozen: Blob) -> Inputs:
-        """Before training, what no assignment can name any more is deleted."""
+        """Get the files. Before training, delete those that no assignment can name any more."""
         deltas, shared = self._assignment.deltas, Blob.if_named(self._assignment.shared)
         rebuilt = self._rebuild(packing, self._start, deltas) if deltas else None
         if not self._assignment.train:  # a round may still be open, and need all that is here
             return Inputs(rebuilt or self._download(self._start))
         self._store.keep_only(filter(None, [self._start, self._anchor, frozen, shared]))
-        start, carried = rebuilt or self._download(self._start), self._assignment.anchor
-        state = {name: self._held(name, blob, self._anchor) for name, blob in carried.state.items()}
-        return Inputs(
-            start,
-            self._held("anchor", carried.blob, None),
-            self._download(shared) if shared else None,
-            {name: path for name, path in state.items() if path},
-        )
+        start = rebuilt or self._download(self._start)
+        return find_inputs(self._assignment, start, self._download, self._store.find)
 
     def save(self, pieces: Iterable[Bytes]) -> Blob:
         return self._store.put(pieces, beside=self._start)
 
-    def _held(self, what: str, named: pb.Blob, beside: Blob | None) -> Path | None:
-        if not (blob := Blob.if_named(named)):
-            return None
-        if not (path := self._store.find(blob, beside)):
-            number = self._assignment.round_id.round
-            log.warning("the %s is damaged or missing, so round %d does without", what, number)
-        return path
-
     def _rebuild(self, packing: Packing, wanted: Blob, deltas: Sequence[pb.Delta]) -> Path | None:
-        """From the newest global held. The deltas on offer are smaller than a whole one."""
+        """Apply deltas to the newest global held. Together they are smaller than a whole one."""
         if (path := self._store.find(wanted)) or not deltas:
             return path
         last = deltas[-1]

@@ -13,6 +13,7 @@ from fedstride.common.algorithm import Algorithm, LocalRound
 from fedstride.common.errors import SharedError
 from fedstride.common.storage.blobs import Bytes, map_file
 from fedstride.common.training.deltas import is_masked, widened
+from fedstride.common.training.seeding import seed_everything
 from fedstride.common.training.weights import Weights, as_bytes, unpack
 from fedstride.proto import federation_pb2 as pb
 
@@ -50,6 +51,9 @@ def scale_rates(optimizer: Any, pace: float) -> list[tuple[dict[str, Any], Any]]
 
 class AlgorithmHooks:
     """Call `begin`, the two hooks around each step of the optimiser, and then `finish`."""
+
+    extra_seed = ""
+    """If it is set, it decides the round's shuffling and dropout in place of the job's seed."""
 
     def __init__(self, weights: Weights, new_algorithm: Callable[[], Algorithm], lr: float) -> None:
         self._weights, self._new_algorithm, self._lr = weights, new_algorithm, lr
@@ -93,6 +97,8 @@ class AlgorithmHooks:
         self.corrects = type(self._algorithm).before_step is not Algorithm.before_step
         self._algorithm.begin(self._local)
         self.pace = self._local.pace
+        if self.extra_seed:
+            seed_everything(0, self.extra_seed, number)
 
     def before_step(self) -> None:
         if self.corrects:

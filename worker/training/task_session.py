@@ -1,6 +1,7 @@
 """A session whose model and training are a task's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
@@ -10,15 +11,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedstride.common.errors import SharedError
 from fedstride.common.privacy.accounting import Mechanism
 from fedstride.common.site import Site
-from fedstride.common.storage.blobs import Blob, Bytes
+from fedstride.common.storage.blobs import Bytes
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.training.devices import DeviceChoice
 from fedstride.common.training.loading import build
 from fedstride.common.training.task import Task
 from fedstride.common.training.weights import Weights, move
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.storage.outbox import Payload
-from fedstride.worker.training.hooks import Inputs
 from fedstride.worker.training.session import Session, read_recipe
 from fedstride.worker.training.trainer import Trainer
 
@@ -29,7 +28,7 @@ class TaskSession(Session):
     """`trainer` holds a site's data. A worker takes one site, and a simulator many in turn."""
 
     trainer: Trainer
-    has_dp_sgd = True
+    seeds_training = True
 
     def __init__(self, run_info: pb.RunInfo, task_class: type[Task], device: DeviceChoice) -> None:
         expected = Manifest.from_proto(run_info.manifest)
@@ -45,23 +44,16 @@ class TaskSession(Session):
         self._first_flags = self._flags_now()
         self._flags: WeakKeyDictionary[Trainer, _Flags] = WeakKeyDictionary()
 
-    def work(
-        self,
-        assignment: pb.Assignment,
-        inputs: Inputs,
-        save: Callable[[Iterable[Bytes]], Blob],
-        check: Callable[[], None],
-    ) -> Payload:
-        """Sites that share this model in a simulation each keep their own parameters frozen."""
+    @contextmanager
+    def own_freezing(self) -> Iterator[None]:
+        """Give this site its own frozen parameters, in a model that simulated sites share."""
         _set_flags(self._flags[self.trainer])
-        try:
-            return super().work(assignment, inputs, save, check)
-        finally:
-            self._flags[self.trainer] = self._flags_now()
+        yield
+        self._flags[self.trainer] = self._flags_now()
 
     def take_site(self, site: Site) -> None:
         _set_flags(self._first_flags)
-        parts = self.task, self._weights, self.recipe, site, self._device, self._has_batch_norm
+        parts = self.task, self.weights, self.recipe, site, self._device, self._has_batch_norm
         if guarantee := self.recipe.privacy.per_example:
             from fedstride.worker.privacy.dp_sgd import PrivateTrainer
 
@@ -80,7 +72,7 @@ class TaskSession(Session):
         return super()._site_state() | {"position": [cursor.position()] if cursor else []}
 
     def _flags_now(self) -> _Flags:
-        return [(each, each.requires_grad) for each in self._weights.model.parameters()]
+        return [(each, each.requires_grad) for each in self.weights.model.parameters()]
 
 
 def _set_flags(flags: _Flags) -> None:

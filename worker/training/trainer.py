@@ -54,7 +54,7 @@ class Trainer:
         self._test = None if test is None else batches(test)
         self.cursor: Cursor | None = None
         """Only where a round's steps would otherwise repeat the same first batches."""
-        if recipe.local.steps and not (self._train.is_shuffled or recipe.privacy.per_example):
+        if recipe.local.steps and not self._train.is_shuffled:
             self.cursor = Cursor(self._train, derive(recipe.seed, "stream", site.index))
         if not (self._train.examples and len(self._train)):
             log.warning("%s has no batch of training data, so it adds nothing", site.name)
@@ -82,8 +82,7 @@ class Trainer:
             update.scored_examples.update(scores.scored_examples)
             update.test_examples = scores.examples
             weights.refresh()
-        may_probe = assignment.probe and not self._recipe.privacy.is_differential
-        if may_probe and "loss" not in update.test and self._train.examples:
+        if assignment.probe and "loss" not in update.test and self._train.examples:
             update.first_loss, update.probed_examples = self._probe(inputs.start)
         if assignment.train and self._train.examples and len(self._train):
             self._begin("train", number, inputs.start, self._train)

@@ -1,4 +1,4 @@
-"""What an algorithm is: a few hooks at the workers, and two at the coordinator.
+"""What an algorithm is: a few hooks at the workers, and three at the coordinator.
 
 A user's class holds both halves. The built-in ones are in `worker.algorithms` and
 `coordinator.aggregation.algorithms`, so that neither side imports the other.
@@ -37,6 +37,10 @@ class LocalRound:
     """Set it in `begin` to multiply the optimiser's learning rates for this round."""
     frozen: frozenset[int] = frozenset()
     """The positions of the parameters that are frozen at this step. Leave those as they are."""
+    arrays: Mapping[str, Tensor] = field(default_factory=dict)
+    """The coordinator's `Algorithm.arrays`, on the CPU."""
+    sums: dict[str, Tensor] = field(default_factory=dict)
+    """Float64 zeros on the CPU for each sum that is asked for. Add to them, or replace them."""
 
     @cached_property
     def start(self) -> list[Tensor]:
@@ -84,6 +88,8 @@ class GlobalRound:
     """Of all sites; one that has not answered yet is taken to be of the mean size."""
     turnout: float
     """The share of the sites that took part."""
+    sums: Mapping[str, Array] = field(default_factory=dict)
+    """The contributors' `LocalRound.sums`, each times its share of the mean, added in float64."""
 
 
 @dataclass
@@ -113,6 +119,15 @@ class Algorithm:
     """The default of `algorithm.average`."""
     numbers: dict[str, float]
     """On the coordinator: kept from round to round, and sent to workers."""
+    arrays: dict[str, Array]
+    """The same, for numpy arrays. Both are empty at first, and after a rollback."""
+
+    def declare_sums(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Sequence[int]]:
+        """On the coordinator: the shape of each sum, given those of the trainable tensors.
+
+        Not called under differential privacy or robust aggregation, which would not cover them.
+        """
+        return {}
 
     def begin(self, local: LocalRound) -> None:
         """On a worker, with the global loaded."""

@@ -271,6 +271,8 @@ class Assignment(google.protobuf.message.Message):
     SHARED_FIELD_NUMBER: builtins.int
     NUMBERS_FIELD_NUMBER: builtins.int
     PROBE_FIELD_NUMBER: builtins.int
+    ARRAYS_FIELD_NUMBER: builtins.int
+    SUMS_FIELD_NUMBER: builtins.int
     train: builtins.bool
     evaluate: builtins.bool
     granted: builtins.bool
@@ -299,6 +301,14 @@ class Assignment(google.protobuf.message.Message):
     def numbers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """and its single numbers"""
 
+    @property
+    def arrays(self) -> global___Blob:
+        """the algorithm's named arrays, as a safetensors file"""
+
+    @property
+    def sums(self) -> global___Manifest:
+        """float64 arrays that follow the update's tensors, and are added over sites"""
+
     def __init__(
         self,
         *,
@@ -312,9 +322,11 @@ class Assignment(google.protobuf.message.Message):
         shared: global___Blob | None = ...,
         numbers: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         probe: builtins.bool = ...,
+        arrays: global___Blob | None = ...,
+        sums: global___Manifest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "round_id", b"round_id", "shared", b"shared", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "probe", b"probe", "round_id", b"round_id", "shared", b"shared", "start", b"start", "train", b"train"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "arrays", b"arrays", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "arrays", b"arrays", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "probe", b"probe", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums", "train", b"train"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -920,7 +932,7 @@ global___Verdict = Verdict
 
 @typing.final
 class Manifest(google.protobuf.message.Message):
-    """The model's tensors, in the order of its state dict."""
+    """Lists a model's tensors, or a round's sums."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -52,6 +52,7 @@ def filters_for(
 def withhold_statistics(work: Work, make: Make) -> Payload:
     """Keep at the site all that no noise covers, whatever the coordinator asks for."""
     work.assignment.probe = False
+    work.assignment.ClearField("sums")
     withhold((payload := make()).update)
     return payload
 
@@ -71,7 +72,8 @@ class Validate:
 
     def defect(self, work: Work, payload: Payload) -> str | None:
         defects = (check(work.inputs.start, payload.tensors) for check in self.checks)
-        return next(filter(None, defects), None)
+        sums = work.sums.read(payload.tensors, work.session.packing.size)
+        return next(filter(None, defects), None) or work.sums.defect(sums)
 
 
 def compress(codec: Codec, work: Work, make: Make) -> Payload:
@@ -79,7 +81,8 @@ def compress(codec: Codec, work: Work, make: Make) -> Payload:
     update, tensors = make()
     if tensors:
         start, owed = work.inputs.start, work.inputs.state.get("residual")
-        tensors, residual = codec.encode(start, tensors, owed, work.save)
+        difference, residual = codec.encode(start, tensors, owed, work.save)
+        tensors = [*difference, work.sums.read(tensors, work.session.packing.size)]
         update.state["residual"].CopyFrom(residual.to_proto())
     return Payload(update, tensors)
 

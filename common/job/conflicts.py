@@ -28,7 +28,8 @@ STEPS = "each site's number of steps"
 RATE = "a learning rate"
 
 # What a feature can need of each worker's version. A change to one's meaning takes a new name.
-WORKER_FEATURES = SITE_STATE, SECURE_SUM, DP_SGD = "site-state", "secure-sum", "dp-sgd"
+WORKER_FEATURES = "site-state", "secure-sum", "dp-sgd", "named-sums"
+SITE_STATE, SECURE_SUM, DP_SGD, NAMED_SUMS = WORKER_FEATURES
 
 
 class Feature(NamedTuple):

@@ -2,6 +2,7 @@
 
 Each site sends its share of the mean move, and the shares add up to at most 1. So while every
 move is within the range, so is the sum, and it fits a word with a bit to spare for rounding.
+Named sums have no range that a job could state, so each number takes 128 bits, 64 after the point.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,9 +15,11 @@ from fedstride.common.privacy import masks
 from fedstride.common.storage.blobs import Bytes
 from fedstride.common.tensors.deltas import lengths, move_of, shrinkage
 from fedstride.common.tensors.dtypes import Array
-from fedstride.common.tensors.packing import Packing, Span, TensorSpec
+from fedstride.common.tensors.packing import Packing, Span
+from fedstride.common.tensors.sums import NO_SUMS, Sums
 
 BUFFER_ROOM = 2**20  # counts and variances move much further than weights do
+_SIGN = np.int64(-(2**63))
 
 
 class FixedPoint:
@@ -29,14 +32,14 @@ class FixedPoint:
             bits = 32 if span.role == "trainable" and span.dtype != "float64" else 64
             start, size = size, size + span.numbers * bits // 8
             self.words[span] = Span(f"uint{bits}", span.role, start, size)
-        self.masked = Packing([TensorSpec(("masked",), "uint8", (size,), "buffer")])
+        self.masked_size = size
 
     @classmethod
     def of(cls, privacy: Privacy, packing: Packing) -> "FixedPoint | None":
         return cls(packing, privacy) if privacy.secure_aggregation else None
 
     def defect(self, start: Path, update: Iterable[Bytes]) -> str | None:
-        """What the coordinator's inspection would find, or what would not fit the range."""
+        """Say why an update cannot be encoded: it is not finite, or does not fit the range."""
         for span, piece in self._packing.split(update):
             move = move_of(span, start, piece)
             limit = np.finfo(move.dtype).max if self._guarantee else self._limit(span)
@@ -49,9 +52,14 @@ class FixedPoint:
         return None
 
     def encode(
-        self, start: Path, update: Iterable[Bytes], share: float, hiding: Sequence[masks.Mask]
+        self,
+        start: Path,
+        update: Iterable[Bytes],
+        share: float,
+        hiding: Sequence[masks.Mask],
+        sums: Sums = NO_SUMS,
     ) -> Iterator[Bytes]:
-        """Under differential privacy `update` is read twice, since it is clipped first."""
+        """A site's `share` of its move and its sums, masked. It may read `update` twice."""
         if self._guarantee:
             length = lengths(self._packing, start, update)["trainable"]
             share *= shrinkage(length, self._guarantee.clip * (1 - 2**-22))  # float32's rounding
@@ -64,6 +72,8 @@ class FixedPoint:
             whole = scaled.astype(words.dtype[1:]).view(words.dtype)
             masks.apply(hiding, words.start, whole)
             yield whole.view(np.uint8).data
+        if values := sums.read(update, self._packing.size):
+            yield self._with_masks(_to_integer(np.frombuffer(values) * share), hiding, sums)
 
     def decode(self, span: Span, total: Array, share: float) -> Array:
         """The mean move of sites that together had this `share`."""
@@ -72,6 +82,25 @@ class FixedPoint:
         move *= self._unit(span, words) / share
         return move
 
+    def decode_sums(
+        self, updates: Iterable[Path], residue: Sequence[masks.Mask], sums: Sums
+    ) -> Array:
+        """The total of the sums in these masked updates."""
+        where = Span("uint8", "buffer", self.masked_size, self.masked_size + 2 * sums.size)
+        total = sum(int.from_bytes(where.read(path), "little") for path in updates)
+        digits = self._with_masks(total + _bias(where.size), residue, sums)
+        low, high = (np.frombuffer(digits, np.int64) ^ _SIGN).reshape(-1, 2).T
+        values: Array = high + low * 2.0**-64
+        return values
+
+    def _with_masks(self, number: int, hiding: Sequence[masks.Mask], sums: Sums) -> bytes:
+        """Add the masks to one long integer, which wraps around at twice the sums' size."""
+        for key, sign in hiding:
+            stream = np.zeros(2 * sums.size, np.uint8)
+            masks.apply([masks.Mask(key, 1)], self.masked_size, stream)
+            number += sign * int.from_bytes(stream.data, "little")
+        return (number & ((1 << 16 * sums.size) - 1)).to_bytes(2 * sums.size, "little")
+
     def _limit(self, span: Span) -> float:
         if span.role != "trainable":
             return self._range * BUFFER_ROOM
@@ -79,3 +108,16 @@ class FixedPoint:
 
     def _unit(self, span: Span, words: Span) -> float:
         return self._limit(span) / (2.0**30 if words.dtype == "uint32" else 2.0**62)
+
+
+def _to_integer(values: Array) -> int:
+    """One long integer, in which each value is two signed 64-bit digits: fraction, then whole."""
+    whole = np.rint(values)
+    whole += values - whole == 0.5  # a digit reaches -2**63, but not 2**63
+    digits = np.stack([np.rint((values - whole) * 2.0**64), whole], axis=1).astype(np.int64) ^ _SIGN
+    return int.from_bytes(digits.tobytes(), "little") - _bias(digits.nbytes)
+
+
+def _bias(size: int) -> int:
+    """What makes every signed digit of so many bytes an unsigned one."""
+    return int.from_bytes(np.full(size // 8, _SIGN).tobytes(), "little")

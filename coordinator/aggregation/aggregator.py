@@ -8,10 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from fedstride.common.job.schema import Job
 from fedstride.common.privacy.masks import Mask
 from fedstride.common.storage.blobs import CHUNK, Bytes
+from fedstride.common.tensors.dtypes import Array
 from fedstride.common.tensors.packing import Packing, Span
+from fedstride.common.tensors.sums import Sums
 
 
 class Contribution(NamedTuple):
@@ -45,6 +49,11 @@ class Aggregator(ABC):
     @abstractmethod
     def block(self, span: Span) -> Bytes:
         """The aggregate's bytes for this span, of at most 1 MiB. Threads call it at once."""
+
+    def add_sums(self, sums: Sums) -> Array:
+        """The updates' named sums, flat, each times its share."""
+        span = Span("float64", "buffer", self.packing.size, self.packing.size + sums.size)
+        return np.asarray(sum(share * span.values(path) for path, share in self.contributions))
 
     def blocks(self) -> Iterator[Bytes]:
         """Each block in turn, made on threads that stay only a few ahead of the reader."""

@@ -9,6 +9,7 @@ from fedstride.common.storage.blobs import Bytes
 from fedstride.common.tensors.deltas import moved
 from fedstride.common.tensors.dtypes import Array
 from fedstride.common.tensors.packing import Span
+from fedstride.common.tensors.sums import Sums
 from fedstride.coordinator.aggregation.aggregator import Aggregator, Updates
 
 
@@ -20,6 +21,9 @@ class MaskedMean(Aggregator):
 
     def block(self, span: Span) -> Bytes:
         return moved(span, self.start, self.move(span))
+
+    def add_sums(self, sums: Sums) -> Array:
+        return self._fixed.decode_sums(self.paths, self._residue, sums) / self._share
 
     def move(self, span: Span) -> Array:
         words = self._fixed.words[span]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from safetensors.numpy import load_file, save
 
 from fedstride.common.algorithm import Algorithm, Block, GlobalRound
 from fedstride.common.errors import FedstrideError, users_code
@@ -23,6 +24,7 @@ from fedstride.common.tensors.deltas import (
 )
 from fedstride.common.tensors.dtypes import Array, is_floating, narrow, widen
 from fedstride.common.tensors.packing import Packing, Span
+from fedstride.common.tensors.sums import NO_SUMS, Sums
 from fedstride.coordinator.aggregation.algorithms import BUILT_IN
 from fedstride.coordinator.run.actions import Diverged, NextGlobal
 from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, RunState, Step
@@ -39,6 +41,11 @@ class GlobalUpdater:
         self._codec = Codec.named(job.transport.compression, packing)
         algorithm, chosen = self._new_algorithm(), job.algorithm.average
         self._averages = algorithm.averages if chosen is None else chosen
+        self.sums, self.keeps_memory = NO_SUMS, type(algorithm).finish is not Algorithm.finish
+        if not (job.privacy.is_differential or job.algorithm.is_robust):
+            shapes = {spec.name: spec.shape for spec in packing.wide.tensors}
+            with users_code():
+                self.sums = Sums.of(algorithm.declare_sums(shapes))
 
     def next_global(
         self, closing: GlobalRound, mean: Iterable[Bytes], updates: Sequence[Path] | None
@@ -47,6 +54,7 @@ class GlobalUpdater:
         store, head, previous = self._store, self._state.model.head, self._state.algorithm
         algorithm = self._new_algorithm()
         algorithm.numbers = dict(previous.numbers)
+        algorithm.arrays = load_file(store.path(previous.arrays)) if previous.arrays else {}
         with ExitStack() as stack:
             kept = {name: stack.enter_context(store.drafting()) for name in algorithm.keeps}
             earlier = {
@@ -73,12 +81,16 @@ class GlobalUpdater:
             blob, difference, residual = self._save(pieces())
         with users_code():
             algorithm.conclude(closing)
+            arrays = {name: np.array(each, order="C") for name, each in algorithm.arrays.items()}
+            saved = [save(arrays)] if arrays else []
         return NextGlobal(
             Checkpoint(round=closing.number, blob=blob, served=served.blob if served else None),
             difference,
             residual,
             AlgorithmState(
-                kept={name: draft.blob for name, draft in kept.items()}, numbers=algorithm.numbers
+                kept={name: draft.blob for name, draft in kept.items()},
+                numbers=algorithm.numbers,
+                arrays=store.put(saved) if saved else None,
             ),
         )
 

@@ -16,7 +16,8 @@ from fedstride.common.storage.partial_file import PartialFile, SpareFiles
 from fedstride.common.tensors.compression import Codec
 from fedstride.common.tensors.deltas import Lengths, finite, new_infinity
 from fedstride.common.tensors.dtypes import is_floating, widen
-from fedstride.common.tensors.packing import Packing
+from fedstride.common.tensors.packing import Packing, Span, TensorSpec
+from fedstride.common.tensors.sums import NO_SUMS, Sums
 from fedstride.coordinator.run.state import RunState
 from fedstride.coordinator.run.store import RunStore
 
@@ -30,11 +31,15 @@ class Damaged(Exception):
 
 
 class Spool:
-    def __init__(self, store: RunStore, state: RunState, packing: Packing, recipe: Recipe) -> None:
+    def __init__(
+        self, store: RunStore, state: RunState, packing: Packing, recipe: Recipe, sums: Sums
+    ) -> None:
         codec = Codec.named(recipe.transport.compression, packing)
         self.fixed_point = FixedPoint.of(recipe.privacy, packing)
-        packing = self.fixed_point.masked if self.fixed_point else packing
-        self.update_size = codec.size if codec else packing.size
+        if self.fixed_point:  # nothing in a masked update can be inspected
+            size, sums = self.fixed_point.masked_size + 2 * sums.size, NO_SUMS
+            packing = Packing([TensorSpec(("masked",), "uint8", (size,), "buffer")])
+        self._sums, self.update_size = sums, (codec or packing).size + sums.size
         self._folder, self._spares = files.make_folder(store.folder.spool), SpareFiles()
         self._store, self._state, self._packing, self._codec = store, state, packing, codec
 
@@ -43,7 +48,9 @@ class Spool:
 
     def writer(self, number: int, index: int, afresh: bool) -> "SpoolWriter":
         path, start = self.path(number, index), self._store.path(self._state.model.head.blob)
-        return SpoolWriter(path, self._packing, start, self._codec, self._spares, afresh=afresh)
+        return SpoolWriter(
+            path, self._packing, start, self._codec, self._spares, self._sums, afresh=afresh
+        )
 
     def recycle(self) -> None:
         self._spares.restock(self._folder.iterdir())
@@ -66,11 +73,12 @@ class SpoolWriter:
         start: Path,
         codec: Codec | None,
         spares: SpareFiles,
+        sums: Sums = NO_SUMS,
         *,
         afresh: bool = False,
     ) -> None:
         self._path, self._start, self._codec = path, start, codec
-        self._size = codec.size if codec else packing.size
+        self._sums, self._size = sums, (codec or packing).size + sums.size
         self.inspection = Inspection(packing, start)
         arriving = path.with_suffix(".difference") if codec else path
         if afresh:
@@ -98,13 +106,16 @@ class SpoolWriter:
                 if self.incoming.resumed_at
                 else Defect("its digest does not match its bytes")
             )
+        place = Span("float64", "buffer", size - self._sums.size, size)
+        sums = place.read(self.incoming.path) if place.size else b""
         if self._codec:
             with files.open_private(self._path, "wb") as file:
                 for piece in self._codec.apply(self._start, self.incoming.path):
                     self.inspection.add(piece)
                     file.write(piece)
-        if self.inspection.defect:
-            raise Defect(self.inspection.defect)
+                file.write(sums)
+        if defect := self.inspection.defect or self._sums.defect(sums):
+            raise Defect(defect)
 
     def _inspect_as_it_comes(self, chunk: Bytes) -> None:
         if not self._codec:

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from fedstride.common import limits
-from fedstride.common.job.conflicts import worker_features
+from fedstride.common.job.conflicts import NAMED_SUMS, SITE_STATE, worker_features
 from fedstride.common.job.schema import Job
 from fedstride.common.job.wire import to_table
 from fedstride.common.storage.blobs import CHUNK, Blob
 from fedstride.common.tensors.manifest import Manifest
+from fedstride.common.tensors.sums import NO_SUMS, Sums
 from fedstride.coordinator.rounds.round import Round
 from fedstride.coordinator.run.scores import HOLDOUT_LOSS
 from fedstride.coordinator.run.state import RunState
@@ -27,10 +28,21 @@ class Disclosure(NamedTuple):
 
 class Assignments:
     def __init__(
-        self, job: Job, state: RunState, manifest: Manifest, update_size: int, *, has_tests: bool
+        self,
+        job: Job,
+        state: RunState,
+        manifest: Manifest,
+        update_size: int,
+        *,
+        has_tests: bool,
+        sums: Sums = NO_SUMS,
+        keeps_memory: bool = False,
     ) -> None:
         self._job, self._state, self.manifest = job, state, manifest
-        self.update_size, self.worker_features = update_size, worker_features(job)
+        self.update_size, self.sums, self._sums = update_size, sums, sums.manifest.to_proto()
+        uses = {NAMED_SUMS: sums.size, SITE_STATE: keeps_memory}
+        self.worker_features = {name: "the algorithm" for name in uses if uses[name]}
+        self.worker_features |= worker_features(job)
         privacy = job.privacy
         self.discloses = Disclosure(
             not privacy.is_differential, not privacy.secure_aggregation, bool(privacy.per_example)
@@ -44,7 +56,8 @@ class Assignments:
             lease_seconds=job.workers.lease,
             rounds=job.rounds,
         )
-        self._recipe_digest = Blob.of([self._run_info.recipe.SerializeToString()]).digest
+        recipe = self._run_info.recipe.SerializeToString()
+        self._recipe_digest = Blob.of([recipe, sums.manifest.encoded]).digest
 
     @property
     def sites_probe(self) -> bool:
@@ -69,6 +82,7 @@ class Assignments:
 
     def of(self, round_: Round, name: str) -> pb.Assignment:
         state, member = self._state, self._state.members.sites.get(name)
+        shared, arrays = state.algorithm.kept.get("shared"), state.algorithm.arrays
         assignment = self.delivering(round_.scored or state.model.head.blob)
         assignment.MergeFrom(
             pb.Assignment(
@@ -79,10 +93,11 @@ class Assignments:
                 anchor=member.anchor.to_proto() if member and member.anchor else None,
                 granted=self.is_small(self.update_size),
                 numbers=state.algorithm.numbers,
+                shared=shared.to_proto() if shared and round_.trains else None,
+                arrays=arrays.to_proto() if arrays and round_.trains else None,
+                sums=self._sums if self.sums.size and round_.trains else None,
             )
         )
-        if round_.trains and (shared := state.algorithm.kept.get("shared")):
-            assignment.shared.CopyFrom(shared.to_proto())
         return assignment
 
     def delivering(self, model: Blob) -> pb.Assignment:
@@ -93,7 +108,7 @@ class Assignments:
     def named(self, directive: pb.Directive, digest: str) -> Blob | None:
         """The blob of this digest, if the directive lets its worker download it."""
         given = directive.end.result if directive.HasField("end") else directive.assignment
-        blobs = [self._run_info.frozen, given.start, given.shared]
+        blobs = [self._run_info.frozen, given.start, given.shared, given.arrays]
         blobs += [delta.difference for delta in given.deltas]
         found = (Blob.if_named(blob) for blob in blobs if blob.digest == digest)
         return next(found, None) if given.HasField("start") else None

@@ -1,6 +1,7 @@
 """Opens a run, and carries out the actions of its state machine on the disk."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,7 +46,7 @@ class Executor:
         state, manifest = open_state(store, job, weights), weights.manifest
         self._job, self._state, self._packing = job, state, manifest.moving
         self._updater = GlobalUpdater(job, store, state, manifest.moving)
-        self.spool = Spool(store, state, manifest.moving, job)
+        self.spool = Spool(store, state, manifest.moving, job, self._updater.sums)
         if host:
             host.open(state.model.frozen, store.path(state.model.frozen))
         has_holdout = host is not None and host.holdout is not None
@@ -54,7 +55,15 @@ class Executor:
         if not state.round:
             self._score(state.model.head)
         has_tests = host is None or host.has_tests  # any script may score
-        assignments = Assignments(job, state, manifest, self.spool.update_size, has_tests=has_tests)
+        assignments = Assignments(
+            job,
+            state,
+            manifest,
+            self.spool.update_size,
+            has_tests=has_tests,
+            sums=self._updater.sums,
+            keeps_memory=self._updater.keeps_memory,
+        )
         self.run = Run(job, state, assignments, is_simulated=self._is_simulated)
         self.run.selection.latest = next(reversed(state.metrics.history.new_rounds), None)
         self._commit()
@@ -82,6 +91,7 @@ class Executor:
 
     def _aggregate(self, action: actions.Aggregate) -> actions.NextGlobal | actions.Diverged:
         mean: Iterable[Bytes]
+        closing, sums = action.closing, self._updater.sums
         if isinstance(source := action.updates, Blob):
             mean = (span.read(self.store.path(source)) for span in self._packing.blocks)
             paths = None
@@ -89,8 +99,10 @@ class Executor:
             aggregator = aggregator_for(self._job, self._spooled(source))
             mean = aggregator.blocks()
             paths = aggregator.paths if aggregator.shows_updates else None
+            if sums.size:
+                closing = replace(closing, sums=sums.named(aggregator.add_sums(sums).tobytes()))
         try:
-            following = self._updater.next_global(action.closing, mean, paths)
+            following = self._updater.next_global(closing, mean, paths)
         except actions.Diverged as alarm:
             return alarm
         self._score(following.checkpoint)

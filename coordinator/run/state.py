@@ -121,12 +121,13 @@ class ModelState(BaseModel):
 class AlgorithmState(BaseModel):
     kept: dict[str, Blob] = {}
     numbers: dict[str, float] = {}
+    arrays: Blob | None = None
 
     def blobs(self) -> Iterator[Blob | None]:
-        yield from self.kept.values()
+        yield from (*self.kept.values(), self.arrays)
 
     def reset(self) -> None:
-        self.kept, self.numbers = {}, {}
+        self.kept, self.numbers, self.arrays = {}, {}, None
 
 
 class PrivacyState(BaseModel):

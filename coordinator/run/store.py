@@ -82,6 +82,7 @@ class RunStore:
             "the frozen tensors": model.frozen,
             "the residual of compression": model.residual,
             f"the noised mean of round {state.round + 1}": state.privacy.release,
+            "the algorithm's arrays": state.algorithm.arrays,
             **{f"the algorithm's {name}": blob for name, blob in state.algorithm.kept.items()},
         }.items():
             if blob:

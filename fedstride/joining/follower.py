@@ -35,8 +35,8 @@ class Followers:
             self._session = session
             ranks.send([session.run_info.SerializeToString()])
             _equalise(ranks, session.weights, session.weights.manifest.frozen)
-        start, anchor, shared, state = work.inputs
-        for path in (start, anchor, shared, state.get("memory")):
+        start, anchor, shared, state, arrays = work.inputs
+        for path in (start, anchor, shared, state.get("memory"), arrays):
             if ranks.agree(path is not None) and path:
                 ranks.send([map_file(path)])
 
@@ -53,12 +53,12 @@ def follow(script: Script, ranks: Ranks) -> Generator[Round, None, None]:
             session = ScriptSession(run_info, script.model)
             _equalise(ranks, session.weights, session.weights.manifest.frozen)
         with ExitStack() as stack:
-            start, anchor, shared, memory = (
+            start, anchor, shared, memory, arrays = (
                 stack.enter_context(_received(ranks)) if ranks.agree(False) else None
-                for _ in range(4)
+                for _ in range(5)
             )
             assert start
-            inputs = Inputs(start, anchor, shared, {"memory": memory} if memory else {})
+            inputs = Inputs(start, anchor, shared, {"memory": memory} if memory else {}, arrays)
             work = RoundWork(session, pb.Assignment.FromString(message), inputs)
             yield from script.play(work, ranks)
     _end_alike(ranks, script.model)

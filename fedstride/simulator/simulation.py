@@ -107,12 +107,12 @@ class Simulation:
 
     def _encode_unmasked(self, updates: object) -> None:
         """Encode a secure sum's updates as workers do, but with no masks, which cancel exactly."""
-        spool = self._executor.spool
+        spool, sums = self._executor.spool, self._scheduler.assignments.sums
         if isinstance(updates, Spooled) and spool.fixed_point:
             start = self._executor.store.path(self.run.state.model.head.blob)
             for index, share in updates.shares.items():
                 path = spool.path(updates.number, index)
-                words = b"".join(spool.fixed_point.encode(start, [map_file(path)], share, []))
+                words = b"".join(spool.fixed_point.encode(start, [map_file(path)], share, [], sums))
                 files.write_file(path, words, durable=False)
 
 
@@ -122,4 +122,4 @@ def _download_size(assignment: pb.Assignment) -> int:
     for index, delta in enumerate(deltas):
         if delta.base == assignment.anchor.blob:
             size = sum(later.difference.size for later in deltas[index:])
-    return size + assignment.shared.size
+    return size + assignment.shared.size + assignment.arrays.size

@@ -89,7 +89,13 @@ class SiteRunner:
         if tensors:
             codec = Codec.named(session.recipe.transport.compression, session.packing)
             writer = SpoolWriter(
-                work.spool, session.packing, work.inputs.start, codec, SpareFiles(), afresh=True
+                work.spool,
+                session.packing,
+                work.inputs.start,
+                codec,
+                SpareFiles(),
+                local.sums,
+                afresh=True,
             )
             for chunk in rechunk(tensors):
                 writer.add(chunk)

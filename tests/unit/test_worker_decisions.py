@@ -4,6 +4,7 @@ import pytest
 
 from fedstride.common.errors import Halted, SharedError
 from fedstride.common.privacy.accounting import SPENT
+from fedstride.common.tensors.sums import Sums
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.privacy.policy import SitePolicy
 from fedstride.worker.storage import outbox
@@ -93,6 +94,13 @@ def test_a_private_site_gives_no_loss_and_pays_nothing_when_it_is_probed(private
     [(first, _)] = private.serve(private.assignment(train=False, probe=True)).sent
     assert (first.update.first_loss, first.update.probed_examples) == (0, 0)
     assert not private.state.budget.exists()
+
+
+def test_a_private_site_sends_no_sums_even_if_it_is_asked(tmp_path, private):
+    sums = Sums.of({"a": [2]}).manifest.to_proto()
+    plain = Bench(tmp_path / "plain")
+    sizes = [len(x.serve(x.assignment(sums=sums)).sent[0][1]) for x in (plain, private)]
+    assert sizes == [4 + 16, 4]
 
 
 def test_under_masks_only_keys_leave_and_a_restart_loses_them(tmp_path):

@@ -117,8 +117,8 @@ class MaskedUpdate:
     def __init__(self, payload: Payload, start: Path, work: Work) -> None:
         session, self.round_id = work.session, work.assignment.round_id
         assert session.fixed_point
-        self._payload, self._start, self._index = payload, start, session.run_info.site.index
-        self._fixed = session.fixed_point
+        self._report, self._index = payload.update, session.run_info.site.index
+        self._encode = partial(session.fixed_point.encode, start, payload.tensors, sums=work.sums)
         self._subjects = subjects_of(self.round_id, start, payload)
         self._masker = Masker(self._index, payload.update.examples)
 
@@ -129,7 +129,7 @@ class MaskedUpdate:
 
     def announcement(self) -> Payload:
         update = pb.Update(keys=self._masker.keys)
-        update.MergeFrom(self._payload.update)
+        update.MergeFrom(self._report)
         return Payload(update, [])
 
     def can_answer(self, question: pb.SecureSumRequest) -> bool:
@@ -145,11 +145,9 @@ class MaskedUpdate:
             elif question.phase == pb.MASK:
                 # Once it is sent, the others can open the sum without this worker's consent.
                 openings.check(self._subjects, set(question.inbox.shares))
-                hiding, update = self._masker.masks(question.inbox), self._payload.tensors
+                hiding = self._masker.masks(question.inbox)
                 reply.shares.SetInParent()
-                tensors = _Regenerated(
-                    partial(self._fixed.encode, self._start, update, self._share(), hiding)
-                )
+                tensors = _Regenerated(partial(self._encode, self._share(), hiding))
             else:
                 revealed = self._masker.reveal(set(question.survivors))
                 openings.record(self._subjects, set(question.survivors))

@@ -102,11 +102,16 @@ def find_inputs(
             log.warning("the %s is damaged or missing, so round %d does without", what, number)
         return path
 
-    anchor, shared = assignment.anchor, Blob.if_named(assignment.shared)
-    beside = Blob.if_named(anchor.blob)
+    anchor, beside = assignment.anchor, Blob.if_named(assignment.anchor.blob)
+    shared, arrays = (fetch(blob) if blob else None for blob in _sent(assignment))
     state = {name: held(name, blob, beside) for name, blob in anchor.state.items()}
     found = {name: path for name, path in state.items() if path}
-    return Inputs(start, held("anchor", anchor.blob), fetch(shared) if shared else None, found)
+    return Inputs(start, held("anchor", anchor.blob), shared, found, arrays)
+
+
+def _sent(assignment: pb.Assignment) -> list[Blob | None]:
+    """What the algorithm sends beside the global."""
+    return [Blob.if_named(assignment.shared), Blob.if_named(assignment.arrays)]
 
 
 class InputFiles:
@@ -121,11 +126,11 @@ class InputFiles:
 
     def gather(self, packing: Packing, frozen: Blob) -> Inputs:
         """Get the files. Before training, delete those that no assignment can name any more."""
-        deltas, shared = self._assignment.deltas, Blob.if_named(self._assignment.shared)
+        deltas, sent = self._assignment.deltas, _sent(self._assignment)
         rebuilt = self._rebuild(packing, self._start, deltas) if deltas else None
         if not self._assignment.train:  # a round may still be open, and need all that is here
             return Inputs(rebuilt or self._download(self._start))
-        self._store.keep_only(filter(None, [self._start, self._anchor, frozen, shared]))
+        self._store.keep_only(filter(None, [self._start, self._anchor, frozen, *sent]))
         start = rebuilt or self._download(self._start)
         return find_inputs(self._assignment, start, self._download, self._store.find)
 

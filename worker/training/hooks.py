@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors.numpy import load
 from torch import Tensor
 
 from fedstride.common.algorithm import Algorithm, LocalRound
 from fedstride.common.errors import SharedError
 from fedstride.common.storage.blobs import Bytes, map_file
+from fedstride.common.tensors.manifest import Manifest
+from fedstride.common.tensors.sums import NO_SUMS, Sums
 from fedstride.common.training.deltas import is_masked, widened
 from fedstride.common.training.seeding import seed_everything
 from fedstride.common.training.weights import Weights, as_bytes, unpack
@@ -28,15 +31,22 @@ class Inputs(NamedTuple):
     shared: Path | None = None
     state: Mapping[str, Path] = {}
     """What the site has carried from its last round that counted, by name."""
+    arrays: Path | None = None
 
     def paths(self) -> list[Path]:
-        return [*filter(None, (self.start, self.anchor, self.shared)), *self.state.values()]
+        named = self.start, self.anchor, self.shared, self.arrays, *self.state.values()
+        return [path for path in named if path]
 
     def moved(self, move: Callable[[Path], Path]) -> "Inputs":
         """The same files, in another place."""
-        anchor, shared = (move(path) if path else None for path in (self.anchor, self.shared))
+        others = self.anchor, self.shared, self.arrays
+        anchor, shared, arrays = (move(path) if path else None for path in others)
         state = {name: move(path) for name, path in self.state.items()}
-        return Inputs(move(self.start), anchor, shared, state)
+        return Inputs(move(self.start), anchor, shared, state, arrays)
+
+
+def sums_of(assignment: pb.Assignment) -> Sums:
+    return Sums(Manifest.from_proto(assignment.sums)) if assignment.sums.tensors else NO_SUMS
 
 
 def scale_rates(optimizer: Any, pace: float) -> list[tuple[dict[str, Any], Any]]:
@@ -81,6 +91,8 @@ class AlgorithmHooks:
         )
         if not self._has_begun:  # no later global gains an infinity
             self._masked, self._has_begun = self._masked | self._not_finite(), True
+        self._sums = sums_of(assignment).manifest.moving.tensors
+        arrays = load(bytes(map_file(inputs.arrays))) if inputs.arrays else {}
         self._local = LocalRound(
             number=number,
             steps=steps,
@@ -90,6 +102,11 @@ class AlgorithmHooks:
             parameters=parameters,
             masked=[name in self._masked for name in self._names],
             read=partial(self._read, inputs),
+            arrays={name: torch.tensor(values, device="cpu") for name, values in arrays.items()},
+            sums={
+                spec.name: torch.zeros(spec.shape, dtype=torch.float64, device="cpu")
+                for spec in self._sums
+            },
         )
         self._watched = list(self._weights.model.parameters())
         self._flags: list[bool] = []
@@ -113,9 +130,10 @@ class AlgorithmHooks:
 
     @torch.no_grad()
     def finish(self) -> list[Bytes]:
-        """The bytes of the worker's next memory; none if the algorithm keeps none."""
+        """Return the bytes of the worker's next memory, if any, and leave the sums' in `sums`."""
         self._follow_freezing()
         tensors = self._algorithm.finish(self._local)
+        self.sums = self._pack_sums() if self._sums else []
         del self._algorithm, self._local  # they hold copies of the model
         if tensors is None:
             return []
@@ -126,6 +144,19 @@ class AlgorithmHooks:
             tensor = given.get(spec.name, like).to("cpu", like.dtype).reshape(spec.shape)
             pieces.append(as_bytes(tensor))
         return pieces
+
+    def _pack_sums(self) -> list[Bytes]:
+        sums = {
+            name: torch.as_tensor(each, dtype=torch.float64, device="cpu")
+            for name, each in self._local.sums.items()
+        }
+        given = {name: tuple(tensor.shape) for name, tensor in sums.items()}
+        if wrong := given.items() ^ {(spec.name, spec.shape) for spec in self._sums}:
+            raise SharedError(
+                f"The algorithm's local.sums[{min(wrong)[0]!r}] does not have a name and a shape "
+                "that its declare_sums gave."
+            )
+        return [sums[spec.name].detach().numpy().tobytes() for spec in self._sums]
 
     def _follow_freezing(self) -> None:
         """Tells the algorithm which parameters are frozen, whenever that changes."""

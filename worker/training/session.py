@@ -85,7 +85,7 @@ class Session:
             if pieces:
                 update.state[name].CopyFrom(save(pieces).to_proto())
         update.lost_memory = "memory" in assignment.anchor.state.keys() - inputs.state.keys()
-        return Payload(update, list(self.weights.pack(self.packing)))
+        return Payload(update, [*self.weights.pack(self.packing), *self.hooks.sums])
 
     @users_code()
     def _site_state(self) -> dict[str, list[Bytes]]:

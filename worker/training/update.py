@@ -7,9 +7,10 @@ from typing import TypeAlias
 
 from fedstride.common.storage.blobs import Blob, Bytes
 from fedstride.common.tensors.deltas import lengths
+from fedstride.common.tensors.sums import Sums
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.storage.outbox import Payload, Upload
-from fedstride.worker.training.hooks import Inputs
+from fedstride.worker.training.hooks import Inputs, sums_of
 from fedstride.worker.training.session import Session
 
 
@@ -36,6 +37,10 @@ class Work:
 
     def train(self, extra_seed: str = "") -> Payload:
         return self.session.train(self.assignment, self.inputs, self.save, self._check, extra_seed)
+
+    @property
+    def sums(self) -> Sums:
+        return sums_of(self.assignment)
 
     def length(self, trained: Payload) -> float:
         """How far the trainable parameters moved."""

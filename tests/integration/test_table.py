@@ -3,6 +3,8 @@
 import io
 import json
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -148,3 +150,11 @@ def test_a_failed_prediction_loses_nothing(model, new, tmp_path):
         with pytest.raises(FedstrideError, match=message):
             predict(*arguments)
     assert (new.read_bytes(), out.read_text()) == (before, "earlier")
+
+
+def test_without_the_extra_it_says_what_to_install(tmp_path):
+    script = "import sys; sys.modules['pandas'] = None; from fedstride.cli import main; main()"
+    command = [sys.executable, "-c", script, "init", "job", "--from", "a.csv", "--label", "y"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.endswith('run: pip install ".[table]"\n')

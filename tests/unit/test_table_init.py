@@ -1,8 +1,5 @@
 """The job that `init --from` writes describes the columns, and no row."""
 
-import subprocess
-import sys
-
 import pandas as pd
 import pytest
 import tomli
@@ -140,11 +137,3 @@ def test_a_slip_in_the_review_is_named(change, message):
     columns = {"x": {"range": [1, 2]}, "y": {"range": [1, 2]}} | change
     with pytest.raises(FedstrideError, match=message):
         read_schema({"label": "y", "columns": columns})
-
-
-def test_without_the_extra_it_says_what_to_install(tmp_path):
-    script = "import sys; sys.modules['pandas'] = None; from fedstride.cli import main; main()"
-    command = [sys.executable, "-c", script, "init", "job", "--from", "a.csv", "--label", "y"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 1
-    assert result.stderr.endswith('run: pip install ".[table]"\n')

@@ -26,7 +26,7 @@ from fedstride.worker.training.update import Make, Refused, UpdateFilter, Work
 def filters_for(
     session: Session, budget: Budget, outbox: Outbox | None = None, masking: Masking | None = None
 ) -> list[UpdateFilter]:
-    """In the order that they apply. A simulated site never resends, and its masks would cancel."""
+    """List a job's filters, in order. A simulated site has no `outbox` and no `masking`."""
     recipe, packing, privacy = session.recipe, session.packing, session.recipe.privacy
     masking = masking if privacy.secure_aggregation else None
     codec = Codec.named(recipe.transport.compression, packing)
@@ -59,7 +59,7 @@ def withhold_statistics(work: Work, make: Make) -> Payload:
 
 @dataclass
 class Validate:
-    """Withholds tensors that have a defect. A check returns one, or raises if it is for good."""
+    """Withholds tensors that have a defect. A check returns it, or raises if it is permanent."""
 
     checks: Sequence[Callable[[Path, Iterable[Bytes]], str | None]]
 

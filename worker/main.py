@@ -72,7 +72,7 @@ def open_worker(
     policy: SitePolicy,
     open_session: Callable[[pb.RunInfo], Session],
 ) -> Iterator[Worker]:
-    """Enrolled and connecting. It changes nothing about the process, so a script can host it."""
+    """Enrol and start to connect. It changes nothing in the process, so a script can host it."""
     state.create()
     with state.locked():
         identity = Identity(state, invitation, coordinator)

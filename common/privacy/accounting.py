@@ -73,7 +73,7 @@ def calibrate(guarantee: Guarantee, rate: float, times: int) -> Mechanism:
 
 @lru_cache(maxsize=4096)
 def _epsilon(uses: _Uses, delta: float) -> float:
-    """By the privacy loss distribution (PLD), or by Renyi divergence where that is out of reach."""
+    """Epsilon by the privacy loss distribution (PLD), or else by Renyi divergence."""
     with requiring_extra("privacy"):
         from dp_accounting import get_epsilon_gaussian, rdp
 

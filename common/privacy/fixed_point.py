@@ -56,7 +56,7 @@ class FixedPoint:
         start: Path,
         update: Iterable[Bytes],
         share: float,
-        hiding: Sequence[masks.Mask],
+        own_masks: Sequence[masks.Mask],
         sums: Sums = NO_SUMS,
     ) -> Iterator[Bytes]:
         """A site's `share` of its move and its sums, masked. It may read `update` twice."""
@@ -70,10 +70,10 @@ class FixedPoint:
             if not self._guarantee:  # or else towards 0, so that no move outgrows its clip
                 np.rint(scaled, out=scaled)
             whole = scaled.astype(words.dtype[1:]).view(words.dtype)
-            masks.apply(hiding, words.start, whole)
+            masks.apply(own_masks, words.start, whole)
             yield whole.view(np.uint8).data
         if values := sums.read(update, self._packing.size):
-            yield self._with_masks(_to_integer(np.frombuffer(values) * share), hiding, sums)
+            yield self._with_masks(_to_integer(np.frombuffer(values) * share), own_masks, sums)
 
     def decode(self, span: Span, total: Array, share: float) -> Array:
         """The mean move of sites that together had this `share`."""
@@ -93,9 +93,9 @@ class FixedPoint:
         values: Array = high + low * 2.0**-64
         return values
 
-    def _with_masks(self, number: int, hiding: Sequence[masks.Mask], sums: Sums) -> bytes:
+    def _with_masks(self, number: int, added: Sequence[masks.Mask], sums: Sums) -> bytes:
         """Add the masks to one long integer, which wraps around at twice the sums' size."""
-        for key, sign in hiding:
+        for key, sign in added:
             stream = np.zeros(2 * sums.size, np.uint8)
             masks.apply([masks.Mask(key, 1)], self.masked_size, stream)
             number += sign * int.from_bytes(stream.data, "little")

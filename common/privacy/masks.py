@@ -33,7 +33,7 @@ def commitment(seed: bytes) -> bytes:
 
 
 def context_of(peers: pb.Peers) -> bytes:
-    """Goes into every key, so that workers who were shown different peers agree on none."""
+    """A hash of the peers. It enters every key, so workers shown different ones agree on none."""
     return hashlib.sha256(peers.SerializeToString(deterministic=True)).digest()
 
 
@@ -45,7 +45,7 @@ def agree(secret: bytes, theirs: bytes, context: bytes) -> bytes:
 
 
 def pair_masks(index: int, secret: bytes, others: Iterable[pb.Peer], context: bytes) -> list[Mask]:
-    """Of each pair of workers one adds a mask and the other takes it away."""
+    """A mask for each other worker. Of each pair, one adds it and the other subtracts it."""
     return [
         Mask(agree(secret, other.keys.mask, context), 1 if index < other.index else -1)
         for other in others

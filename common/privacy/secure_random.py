@@ -8,13 +8,13 @@ from fedstride.common.tensors.dtypes import Array
 
 
 def uniform(count: int) -> Array:
-    """Strictly between 0 and 1."""
+    """Uniform numbers, strictly between 0 and 1."""
     whole = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
     return (whole + 0.5) / 2.0**52
 
 
 def normal(count: int) -> Array:
-    """In float64, so that rounding to the model's dtype hides which floats can occur."""
+    """Gaussian noise in float64, so that rounding to the model's dtype hides which floats occur."""
     from scipy.special import ndtri  # of the privacy extra
 
     values: Array = ndtri(uniform(count))

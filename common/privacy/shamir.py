@@ -10,7 +10,7 @@ SHARE_BYTES = 33
 
 
 def split(secret: bytes, threshold: int, holders: Iterable[int]) -> dict[int, bytes]:
-    """Holders are numbered from 0. Each one's share is a polynomial's value at its number + 1."""
+    """Give each holder, numbered from 0, its share: a polynomial's value at its number + 1."""
     coefficients = [secrets.randbelow(PRIME) for _ in range(threshold - 1)]
     coefficients.append(int.from_bytes(secret, "big"))
     shares = {}
@@ -23,7 +23,7 @@ def split(secret: bytes, threshold: int, holders: Iterable[int]) -> dict[int, by
 
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
-    """Too few or wrong shares give a wrong secret, so check the result."""
+    """Recover a secret. Too few or wrong shares give a wrong one, so check the result."""
     pairs = zip(_weights(tuple(shares)), shares.values(), strict=True)
     secret = sum(weight * int.from_bytes(share, "big") for weight, share in pairs) % PRIME
     return secret.to_bytes(SHARE_BYTES, "big")[1:]
@@ -31,7 +31,7 @@ def combine(shares: Mapping[int, bytes]) -> bytes:
 
 @lru_cache(maxsize=1)  # every secret of a round has the same holders
 def _weights(holders: tuple[int, ...]) -> list[int]:
-    """Lagrange's, for the value at 0."""
+    """Lagrange's weights for the value at 0."""
     return [
         math.prod(other + 1 for other in holders if other != holder)
         * pow(math.prod(other - holder for other in holders if other != holder), -1, PRIME)

@@ -27,7 +27,7 @@ from fedstride.common.tensors.packing import Packing, Span
 from fedstride.common.tensors.sums import NO_SUMS, Sums
 from fedstride.coordinator.aggregation.algorithms import BUILT_IN
 from fedstride.coordinator.run.actions import Diverged, NextGlobal
-from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, RunState, Step
+from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, Delta, RunState
 from fedstride.coordinator.run.store import RunStore
 
 # Round t weighs about t ** AVERAGE_POWER, so the average spans a run's last part at any length.
@@ -103,7 +103,7 @@ class GlobalUpdater:
         average = values - lag * move_of(span, earlier, latest)
         return narrow_beside_infinities(average, span, earlier)
 
-    def _save(self, pieces: Iterable[Bytes]) -> tuple[Blob, Step | None, Blob | None]:
+    def _save(self, pieces: Iterable[Bytes]) -> tuple[Blob, Delta | None, Blob | None]:
         """Saves the global or, under compression, the nearest that one difference reaches."""
         store, base = self._store, self._state.model.head.blob
         if not self._codec:
@@ -111,7 +111,7 @@ class GlobalUpdater:
         residual = self._state.model.residual
         pending = store.path(residual) if residual else None
         difference, residual = self._codec.encode(store.path(base), pieces, pending, store.put)
-        step = Step(base=base, difference=store.put(difference), bits=self._codec.bits)
+        step = Delta(base=base, difference=store.put(difference), bits=self._codec.bits)
         blob = store.put(self._codec.apply(store.path(base), store.path(step.difference)))
         return blob, step, residual
 

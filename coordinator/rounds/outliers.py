@@ -30,7 +30,7 @@ def find_outliers(
 ) -> dict[str, str]:
     """Each outlier's name, with the reason. Masks hide the `moves`, and leave only the losses."""
     trained = {name: update for name, update in updates.items() if update.examples}
-    found = _blown_up(trained, history.first_losses.get("training"))
+    found = _diverged(trained, history.first_losses.get("training"))
     measured = {name: moves[name] for name in trained if name in moves}
     for role, factor in _FACTORS.items() if len(measured) > 1 else ():
         lengths = {name: each[role] for name, each in measured.items()}
@@ -58,7 +58,7 @@ def note_moves(moves: list[Lengths], history: MetricState) -> bool:
     return bool(moves and earlier and median_low(x["trainable"] for x in moves) > _LEAP * earlier)
 
 
-def _blown_up(updates: Mapping[str, pb.Update], untrained: float | None) -> dict[str, str]:
+def _diverged(updates: Mapping[str, pb.Update], untrained: float | None) -> dict[str, str]:
     """Those whose own training raised their loss, far beyond anyone else's."""
     updates = {
         name: each

@@ -49,7 +49,7 @@ class Draw(NamedTuple):
 
 
 class Round:
-    """Given a model to be `scored`, it trains nothing, and asks every member."""
+    """Seats workers and collects their answers. With a model to be `scored`, none trains."""
 
     def __init__(
         self,
@@ -190,13 +190,13 @@ class Round:
         return Close()
 
     def _without_quorum(self, now: float) -> Wait | Halt:
-        hopes = [f"{name} ({self.excuse(name, now)})" for name in self.unanswered]
+        possible = [f"{name} ({self.excuse(name, now)})" for name in self.unanswered]
         if self._may_replace():
-            hopes += [f"{name} ({self._roster.absence(name, now)})" for name in self._reserves()]
+            possible += [f"{name} ({self._roster.absence(name, now)})" for name in self._reserves()]
         work = "updates" if self.trains else "scores"
         has = f"{self} has {len(self.accepted)} of the {self.quorum} {work} it needs"
-        if len(self.accepted) + len(hopes) >= self.quorum:
-            return Wait(f"{has}, and is waiting for {listing(hopes)}")
+        if len(self.accepted) + len(possible) >= self.quorum:
+            return Wait(f"{has}, and is waiting for {listing(possible)}")
         if self._draw and not self.rejected:
             return Halt(f"{has}: a worker in its secure sum was revoked, so roll it back")
         if not self.rejected:

@@ -35,7 +35,7 @@ class Scheduler:
     def __init__(
         self, job: Job, state: RunState, assignments: Assignments, *, is_simulated: bool
     ) -> None:
-        """Simulated sites are always up, and need no masks, since those cancel exactly."""
+        """With `is_simulated`, no lease runs out and no keys are exchanged: masks would cancel."""
         self._job, self._state, self.assignments = job, state, assignments
         self.roster = Roster(math.inf if is_simulated else job.workers.lease)
         self.exchanges_keys = not (assignments.discloses.update or is_simulated)
@@ -100,7 +100,7 @@ class Scheduler:
             self.round.bytes_down += size
 
     def offer(self, name: str, update: pb.Update) -> pb.Verdict | None:
-        """An update's report. With no verdict yet, `accept` or `reject` it after its tensors."""
+        """Judge a report. With no verdict yet, `accept` or `reject` it after its tensors."""
         round_, privacy = self.round, self._state.privacy
         if not (round_ and round_.wants(name)):
             return UNWANTED

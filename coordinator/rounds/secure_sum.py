@@ -53,7 +53,7 @@ class SecureSum:
         return [name for name in self._asked if name not in self._answers[self.phase]]
 
     def begin(self, phase: pb.Phase.ValueType, now: float) -> list[str]:
-        """Says who is asked."""
+        """Start a phase, and return the names of those who are asked."""
         if self.phase:
             self._asked = dict.fromkeys(self._answers[self.phase])
         self.phase, self._since, self._is_open = phase, now, True
@@ -64,10 +64,8 @@ class SecureSum:
         return self._is_open and name in self._asked and is_awaited
 
     def question(self, name: str, round_id: pb.RoundId) -> pb.SecureSumRequest:
-        question, index = (
-            pb.SecureSumRequest(round_id=round_id, phase=self.phase),
-            self.peers[name].index,
-        )
+        question = pb.SecureSumRequest(round_id=round_id, phase=self.phase)
+        index = self.peers[name].index
         if self.phase == pb.SHARE:
             question.peers.CopyFrom(self._listed)
         elif self.phase == pb.MASK:
@@ -78,7 +76,7 @@ class SecureSum:
         return question
 
     def take(self, name: str, reply: pb.SecureSumAnswer) -> None:
-        """In the MASK phase, once the update is spooled."""
+        """Record an answer. In the MASK phase, call it once the update is spooled."""
         assert self.wants(name) and reply.phase == self.phase
         subjects = {pb.SHARE: [*self.peers], pb.MASK: [], pb.REVEAL: [*self._answers[pb.SHARE]]}
         expected = {
@@ -97,7 +95,7 @@ class SecureSum:
         self._dropped[name] = self._refusals[name] = reason
 
     def advance(self, now: float) -> Wait | Close | Halt | Retry:
-        """Close means that the phase is over."""
+        """Drop the absent and the late, then decide. Close means that the phase is over."""
         if self._missing:
             return self._without_enough(now)
         least = self.threshold if self.phase == pb.REVEAL else self._quorum
@@ -126,7 +124,7 @@ class SecureSum:
         return Halt(reason) if is_hopeless else Retry(reason)
 
     def _without_enough(self, now: float) -> Wait | Halt | Retry:
-        """The round has its quorum, but a sum of so few would not withstand colluders."""
+        """Decide on a round that has its quorum, but too few updates to withstand colluders."""
         round_, others = self.round, self.round.unanswered
         needs = f"round {round_.number} needs {self.threshold} updates for its secure sum"
         if len(others) < self._missing:
@@ -147,7 +145,7 @@ class SecureSum:
         """Leave the round with its survivors alone, and with what cancels their masks."""
         revealed = sorted(self._answers[pb.REVEAL].items())[: self.threshold]
         if len(revealed) < self.threshold:
-            return self._forgo()
+            return self._close_empty()
         survivors = {name: self.peers[name] for name in self.survivors}
         context, residue = masks.context_of(self._listed), []
         for name in self._answers[pb.SHARE]:
@@ -170,8 +168,8 @@ class SecureSum:
         self.round.residue = residue
         return Close()
 
-    def _forgo(self) -> Close:
-        """After a rollback and a revocation, say, no attempt at this round could ever open."""
+    def _close_empty(self) -> Close:
+        """Close with no update, since no attempt could open: after a rollback and a revocation."""
         log.warning(
             "round %d leaves the global as it is: its sum was opened before, over other workers",
             self.round.number,
@@ -191,7 +189,7 @@ def _threshold(round_: Round, empty: int, members: int) -> int:
 
 
 def keys_defect(keys: pb.Keys) -> str | None:
-    """Checked on arrival, or one bad key would make every other worker refuse."""
+    """Say why keys are malformed. One bad key would make every other worker refuse."""
     try:
         for key in (keys.sealing, keys.mask):
             masks.agree(bytes(KEY_BYTES), key, b"")

@@ -1,4 +1,4 @@
-"""Every call passes here: who is calling, whether they still may, and how often."""
+"""Checks every call: who is calling, whether they still may, and how often."""
 
 import asyncio
 import itertools
@@ -49,7 +49,7 @@ class _Call:
 
 
 class Auth:
-    """A site has one call of each method at a time; a new one ends the one before."""
+    """Admits one call of each method for each site; a new one ends the one before."""
 
     def __init__(self, sites: Sites, on_failure: Callable[[Exception], None]) -> None:
         self._sites, self._on_failure = sites, on_failure
@@ -72,7 +72,7 @@ class Auth:
             await context.abort(abort.code, abort.details)
 
     def charge(self, key: str) -> None:
-        """A token bucket for each key, spent by calls and heartbeats."""
+        """Take one token from the key's bucket, for a call or a heartbeat."""
         now = time.monotonic()
         left, since = self._allowances.get(key, (limits.CALL_BURST, now))
         left = min(limits.CALL_BURST, left + (now - since) * limits.CALLS_PER_SECOND)
@@ -84,7 +84,7 @@ class Auth:
         self._allowances[key] = left - 1, now
 
     def refill(self, index: int) -> None:
-        """New work earns new calls, however quick the rounds are."""
+        """Refill a site's bucket when it gets new work, so that quick rounds are not limited."""
         self._allowances.pop(self._sites.entries[index].key or "", None)
 
     def end_transfers(self, names: Iterable[str], why: str) -> "list[asyncio.Task[Any]]":
@@ -95,7 +95,7 @@ class Auth:
         return [call.task for call in calls]
 
     def end_revoked(self) -> None:
-        """TLS has no revocation list here, and open connections would outlive one anyway."""
+        """End the calls of revoked sites, since open connections outlive any revocation in TLS."""
         for (_, method), call in self._calls.items():
             if method != "Enrol" and self._sites.entries[call.caller.index].key != call.caller.key:
                 call.end(grpc.StatusCode.PERMISSION_DENIED, REVOKED)
@@ -148,7 +148,7 @@ class Auth:
                 del self._calls[slot]
 
     def _stopping(self, error: Exception) -> Abort:
-        """The state folder has failed, so no call can succeed until the coordinator restarts."""
+        """Fail the run and the call, since the state folder has failed."""
         self._on_failure(error)
         return Abort(grpc.StatusCode.UNAVAILABLE, "the coordinator is stopping")
 

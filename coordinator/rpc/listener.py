@@ -18,7 +18,7 @@ from fedstride.coordinator.membership.authority import Authority
 def listen_for_workers(
     address: Address, authority: Authority, lease: float, earlier_port: int | None
 ) -> tuple[grpc.aio.Server, Address]:
-    """With port 0, `earlier_port` is tried first, since workers will look there."""
+    """Serve with mutual TLS. For port 0, try `earlier_port` first, since workers look there."""
     descriptors = _raise_descriptor_limit()
     server = grpc.aio.server(
         options=[
@@ -48,7 +48,7 @@ def listen_for_workers(
 
 
 def listen_for_health_checks(address: Address) -> grpc.aio.Server:
-    """In plain text, as Kubernetes needs. It says that the coordinator is up, and no more."""
+    """Serve health checks in plain text, as Kubernetes needs. They say only that it is up."""
     server = grpc.aio.server(
         options=[("grpc.so_reuseport", 0), ("grpc.max_allowed_incoming_connections", 64)]
     )

@@ -1,4 +1,4 @@
-"""The gRPC methods, and the two of them that carry no tensors."""
+"""Routes the gRPC methods, and serves the two of them that carry no tensors."""
 
 import asyncio
 from contextlib import suppress
@@ -30,7 +30,7 @@ class Service:
         self._transfers = Transfers(loop)
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """In place of the generated one, since transfers frame their own chunks."""
+        """A handler to replace the generated one, since transfers frame their own chunks."""
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Enrol": grpc.unary_unary_rpc_method_handler(
                 partial(self._serve, "Enrol", self._enrol),
@@ -65,8 +65,8 @@ class Service:
         loop.scheduler.roster.connected.add(name)
         loop.scheduler.hear(name, caller.index, pb.Heartbeat())
         checked = asyncio.Event()
-        speaking = asyncio.create_task(self._speak(context, caller, checked, changed))
-        speaking.add_done_callback(self._check_speaker)
+        sending = asyncio.create_task(self._send_directives(context, caller, checked, changed))
+        sending.add_done_callback(self._check_sender)
         try:
             while isinstance(heartbeat := await context.read(), pb.Heartbeat):
                 loop.auth.charge(caller.key)
@@ -77,11 +77,11 @@ class Service:
                     loop.wake()
                 changed.set()  # the moment to look at its certificate's age
         finally:
-            speaking.cancel()
+            sending.cancel()
             del loop.streams[name]
             loop.scheduler.roster.connected.discard(name)
 
-    async def _speak(
+    async def _send_directives(
         self, context: Context, caller: Caller, checked: asyncio.Event, changed: asyncio.Event
     ) -> None:
         """Send the RunInfo and then, once the worker's features are `checked`, each directive."""
@@ -115,8 +115,8 @@ class Service:
         inline_blob = self._loop.executor.store.path(Blob.from_proto(blob)).read_bytes()
         return pb.Directive(assignment=assignment, inline_blob=inline_blob)
 
-    def _check_speaker(self, speaking: "asyncio.Task[None]") -> None:
-        if not speaking.cancelled() and isinstance(error := speaking.exception(), Exception):
+    def _check_sender(self, sending: "asyncio.Task[None]") -> None:
+        if not sending.cancelled() and isinstance(error := sending.exception(), Exception):
             self._loop.fail(error)
 
     def _certify(self, caller: Caller, key: CertificatePublicKeyTypes) -> pb.Certificate:

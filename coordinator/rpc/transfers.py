@@ -1,4 +1,4 @@
-"""Globals down and updates up, a chunk at a time, resumable from any chunk."""
+"""Sends globals and receives updates, a chunk at a time, resumable from any chunk."""
 
 import asyncio
 from collections.abc import Awaitable

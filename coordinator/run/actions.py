@@ -10,7 +10,7 @@ from fedstride.common.storage.blobs import Blob
 from fedstride.coordinator.rounds.round import Wait
 from fedstride.coordinator.rounds.secure_sum import SecureSum
 from fedstride.coordinator.run.metrics import FinalScores
-from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, Step
+from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, Delta
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Commit:
     """Make the state durable."""
 
     is_between_rounds: bool = True
-    """Only then may files be removed: a round under way needs its own."""
+    """Whether files may be removed too. A round under way needs its own."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class AddNoise:
 
     updates: Spooled
     deviation: float
-    """Of the noise on their sum."""
+    """The standard deviation of the noise on their sum."""
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,13 @@ class Publish:
 
 class NextGlobal(NamedTuple):
     checkpoint: Checkpoint
-    step: Step | None
+    step: Delta | None
     residual: Blob | None
     algorithm: AlgorithmState
 
 
 class Diverged(Exception):
-    """Says what blew up."""
+    """The next global is not finite. Its text says what diverged."""
 
 
 DiskAction: TypeAlias = Commit | Verify | Unmask | AddNoise | Aggregate | Publish

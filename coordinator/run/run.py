@@ -75,7 +75,7 @@ class Run:
         yield Commit()
 
     def _train(self) -> Steps[Checkpoint]:
-        """Play rounds until the job or its [stop] says to end. Returns the model to publish."""
+        """Run rounds until the job or its [stop] says to end. Returns the model to publish."""
         model = self.state.model
         if model.head.condemned:
             raise Failure(model.head.condemned)
@@ -102,7 +102,7 @@ class Run:
         return is_short and not self.early_end
 
     def _begin(self) -> Steps[None]:
-        """Before the first round that this process trains: wait for the sites that are new."""
+        """Wait for the sites that are new, before the first round that this process trains."""
         members, count = self.state.members, self.job.workers.count
         adopt_job(self.state, self.job)
         if count > members.awaited:
@@ -211,7 +211,7 @@ class Run:
         return self.scheduler.exchanges_keys and trained > 1 and not self.state.privacy.release
 
     def _in_site_order(self, updates: Mapping[str, pb.Update]) -> dict[str, pb.Update]:
-        """Not in order of arrival, so that sums are the same in every run."""
+        """Sort by site, and not by arrival, so that sums are the same in every run."""
         return dict(sorted(updates.items(), key=lambda item: self._members[item[0]]))
 
     def _follow_roster(self) -> None:

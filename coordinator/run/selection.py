@@ -14,7 +14,7 @@ from fedstride.coordinator.run.actions import Commit, Publish, Verify
 from fedstride.coordinator.run.divergence import Divergence
 from fedstride.coordinator.run.metrics import Line
 from fedstride.coordinator.run.scores import HOLDOUT_LOSS, TEST_LOSS, TRAIN_LOSS, Scores
-from fedstride.coordinator.run.state import Checkpoint, RunState, Step
+from fedstride.coordinator.run.state import Checkpoint, Delta, RunState
 from fedstride.coordinator.run.stopping import EarlyStop, Ranking
 from fedstride.proto import federation_pb2 as pb
 
@@ -49,7 +49,7 @@ class ModelSelection:
         if watch and (alarm := self._divergence.blow_up(scores, [TEST_LOSS])):
             raise self.diverged(alarm)
 
-    def admit(self, checkpoint: Checkpoint, step: Step | None) -> None:
+    def admit(self, checkpoint: Checkpoint, step: Delta | None) -> None:
         """Make the checkpoint the current global, unless it has blown up."""
         if alarm := self._divergence.blow_up(checkpoint.scores, [TRAIN_LOSS, HOLDOUT_LOSS]):
             raise self.diverged(alarm)

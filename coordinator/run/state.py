@@ -34,7 +34,7 @@ class Checkpoint(BaseModel):
         return self.served or self.blob
 
 
-class Step(BaseModel):
+class Delta(BaseModel):
     """The compressed difference from one global to the next."""
 
     base: Blob
@@ -53,7 +53,7 @@ class ModelState(BaseModel):
     """Oldest first. The last is the current global."""
     best: Checkpoint | None = None
     """Kept however old it is. Its model is the one that was scored."""
-    steps: list[Step] = []
+    steps: list[Delta] = []
     """Those that lead to the current global, as far back as they are smaller than it."""
     residual: Blob | None = None
     published: FinalScores | None = None
@@ -75,7 +75,7 @@ class ModelState(BaseModel):
     def best_or_last(self) -> Checkpoint:
         return self.best or self.sound()[-1]
 
-    def add(self, checkpoint: Checkpoint, step: Step | None, *, keep_untrained: bool) -> None:
+    def add(self, checkpoint: Checkpoint, step: Delta | None, *, keep_untrained: bool) -> None:
         self.steps = [*self.steps, step] if step else []
         while self.steps and sum(s.difference.size for s in self.steps) >= checkpoint.blob.size:
             del self.steps[0]
@@ -99,7 +99,7 @@ class ModelState(BaseModel):
         self.best = self.best if self.best and self.best.round < number else None
 
     def staleness(self) -> str:
-        """Says so if model.safetensors is older than the run."""
+        """A warning if model.safetensors is older than the run, or else empty."""
         if not self.published or self.published_after == self.head.round:
             return ""
         return (
@@ -151,7 +151,7 @@ class PrivacyState(BaseModel):
         return self.site_epsilon, self.example_epsilon
 
     def close_round(self) -> None:
-        """Also what a rollback does, since that refunds nothing."""
+        """Forget the round under way. A rollback does only this, since it refunds nothing."""
         self.release, self.survivors = None, []
 
 
@@ -263,7 +263,7 @@ class RunState(BaseModel):
         return [blob for part in parts for blob in part.blobs() if blob]
 
     def reset_algorithm(self) -> None:
-        """On both sides at once, since the coordinator's state may be a sum of the sites'."""
+        """Reset it here and at the sites, since the coordinator's state may be a sum of theirs."""
         self.algorithm.reset()
         for anchor in self.members.anchors():
             anchor.state.pop("memory", None)

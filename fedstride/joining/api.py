@@ -87,13 +87,13 @@ def planned_rounds(membership: Membership) -> int:
     """Asks the coordinator for the job's rounds, and takes no part. 1 once the job is over."""
     patience = DEFAULT_LEASE if membership.state.done.exists() else None
     with open_worker(*membership, WorkerThread(nn.Module()).open_session) as worker:
-        order = worker.link.directives.take(patience)
-    if order and not order.run_info.rounds:
+        directive = worker.link.directives.take(patience)
+    if directive and not directive.run_info.rounds:
         raise FedstrideError(
             "This coordinator does not say how many rounds the job has. Upgrade it, or set the "
             "trainer's max_epochs to that number."
         )
-    return order.run_info.rounds if order else 1
+    return directive.run_info.rounds if directive else 1
 
 
 def _rounds(script: Script, membership: Membership) -> Generator[Round, None, None]:
@@ -116,13 +116,13 @@ def _option(name: str, given: str | os.PathLike[str] | None) -> str:
 
 
 def _path(name: str) -> Path:
-    """Absolute, since the script may change its working folder. - is the standard input."""
+    """Make a path absolute, since the script may change folder. - is the standard input."""
     return Path(name) if name == "-" else Path(name).expanduser().absolute()
 
 
 @atexit.register
 def _leave() -> None:
-    """While the worker's threads still run, so that the coordinator can be told."""
+    """Close the loop while the worker's threads still run, so that the coordinator is told."""
     for loop in list(_loops.values()):
         if not loop.gi_running:  # type: ignore[attr-defined]
             loop.close()

@@ -15,12 +15,12 @@ from fedstride.worker.storage.store import GlobalStore
 
 class _Record(BaseModel):
     welcome: str
-    """The RunInfo, in hexadecimal."""
+    """The RunInfo, in hexadecimal, under the key that released state folders have."""
     model: Blob
 
 
 def note(state: WorkerFolder, work: RoundWork) -> bool:
-    """Whether the work brings the result, as only an assignment with no ticket does."""
+    """Record the result if the work brings it, as one with no round_id does. Says if it did."""
     if work.assignment.HasField("round_id"):
         state.final.unlink(missing_ok=True)
         return False
@@ -31,7 +31,7 @@ def note(state: WorkerFolder, work: RoundWork) -> bool:
 
 
 def restore(state: WorkerFolder, model: nn.Module) -> None:
-    """For a script whose coordinator is gone, and so cannot say whether the run went on."""
+    """Load the recorded result, for a script whose coordinator is gone."""
     if not (state.final.exists() and _load(state, model)):
         raise FedstrideError(
             "The job is done, but this site does not hold its final model. Run the coordinator "

@@ -26,7 +26,7 @@ class Followers:
         self._ranks = ranks
         self._session: ScriptSession | None = None
 
-    def brief(self, work: RoundWork) -> None:
+    def send_work(self, work: RoundWork) -> None:
         ranks, session = self._ranks, work.session
         if not ranks.are_several:
             return
@@ -34,7 +34,7 @@ class Followers:
         if ranks.agree(session is not self._session):
             self._session = session
             ranks.send([session.run_info.SerializeToString()])
-            _equalise(ranks, session.weights, session.weights.manifest.frozen)
+            _synchronise(ranks, session.weights, session.weights.manifest.frozen)
         start, anchor, shared, state, arrays = work.inputs
         for path in (start, anchor, shared, state.get("memory"), arrays):
             if ranks.agree(path is not None) and path:
@@ -43,7 +43,7 @@ class Followers:
     def dismiss(self, model: nn.Module) -> None:
         if self._ranks.are_several:
             self._ranks.send([])
-            _end_alike(self._ranks, model)
+            _share_final_model(self._ranks, model)
 
 
 def follow(script: Script, ranks: Ranks) -> Generator[Round, None, None]:
@@ -51,7 +51,7 @@ def follow(script: Script, ranks: Ranks) -> Generator[Round, None, None]:
         if ranks.agree(False):
             run_info = pb.RunInfo.FromString(b"".join(ranks.receive()))
             session = ScriptSession(run_info, script.model)
-            _equalise(ranks, session.weights, session.weights.manifest.frozen)
+            _synchronise(ranks, session.weights, session.weights.manifest.frozen)
         with ExitStack() as stack:
             start, anchor, shared, memory, arrays = (
                 stack.enter_context(_received(ranks)) if ranks.agree(False) else None
@@ -60,17 +60,17 @@ def follow(script: Script, ranks: Ranks) -> Generator[Round, None, None]:
             assert start
             inputs = Inputs(start, anchor, shared, {"memory": memory} if memory else {}, arrays)
             work = RoundWork(session, pb.Assignment.FromString(message), inputs)
-            yield from script.play(work, ranks)
-    _end_alike(ranks, script.model)
+            yield from script.run_round(work, ranks)
+    _share_final_model(ranks, script.model)
 
 
-def _end_alike(ranks: Ranks, model: nn.Module) -> None:
+def _share_final_model(ranks: Ranks, model: nn.Module) -> None:
     weights = weights_of(model)
     for packing in (weights.manifest.moving, weights.manifest.frozen):
-        _equalise(ranks, weights, packing)
+        _synchronise(ranks, weights, packing)
 
 
-def _equalise(ranks: Ranks, weights: Weights, packing: Packing) -> None:
+def _synchronise(ranks: Ranks, weights: Weights, packing: Packing) -> None:
     """Give every rank these tensors of rank 0's, unless all have them."""
     mark = int(Blob.of(weights.pack(packing)).digest[:15], 16)
     if not ranks.any(ranks.agree(mark) != mark):
@@ -84,7 +84,7 @@ def _equalise(ranks: Ranks, weights: Weights, packing: Packing) -> None:
 
 @contextmanager
 def _received(ranks: Ranks) -> Iterator[Path]:
-    """Ranks may share no disk. The file has no name, so a kill leaves no model behind."""
+    """Receive a file, as ranks may share no disk. It has no name, so a kill leaves nothing."""
     with tempfile.TemporaryFile() as file:
         file.writelines(ranks.receive())
         file.flush()

@@ -20,7 +20,7 @@ class StepHooks:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        """Once for all rounds, so that a compiled step is not compiled again."""
+        """Hook the optimiser once for all rounds, so that a compiled step is not recompiled."""
         with (
             self.optimizer.register_step_pre_hook(_uncompiled(self._before)),
             self.optimizer.register_step_post_hook(_uncompiled(self._after)),
@@ -90,14 +90,14 @@ def _gradients(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """Hiding a hook from torch.compile costs twice what the hook does, so only when it looks."""
+    """Hide a hook from torch.compile, but only while it compiles: hiding triples the cost."""
     hidden = torch.compiler.disable(hook)
     return lambda *given: hidden(*given) if torch.compiler.is_compiling() else hook(*given)
 
 
 @torch.no_grad()
 def _unscale(optimizer: Optimizer) -> None:
-    """A GradScaler also leaves this to a fused optimiser, too late for a correction."""
+    """Unscale the gradients. A GradScaler leaves that to a fused optimiser, which is too late."""
     if (scale := getattr(optimizer, "grad_scale", None)) is None:
         return
     for gradient in _gradients(optimizer):

@@ -27,7 +27,7 @@ class Membership(NamedTuple):
 
 
 class _Left(SharedError):
-    """By a break or an exception. A generator is not told which."""
+    """The script left its loop, by a break or an exception. A generator is not told which."""
 
 
 def lead(script: Script, ranks: Ranks, membership: Membership) -> Generator[Round, None, None]:
@@ -38,10 +38,10 @@ def lead(script: Script, ranks: Ranks, membership: Membership) -> Generator[Roun
         worker_thread.running(worker),
     ):
         for work in worker_thread.work_items():
-            followers.brief(work)
+            followers.send_work(work)
             holds_final = final.note(membership.state, work)
             try:
-                worker_thread.answer((yield from script.play(work, ranks)))
+                worker_thread.answer((yield from script.run_round(work, ranks)))
             except Unstable as refusal:  # the worker tells the coordinator, and raises it again
                 worker_thread.answer(refusal)
             except GeneratorExit:

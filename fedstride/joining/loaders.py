@@ -8,7 +8,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 
 def length(data: Any) -> int | None:
-    """None for a stream, whose loader has a `__len__` that raises."""
+    """The length, or None for a stream, whose loader has a `__len__` that raises."""
     try:
         return len(data)
     except TypeError:

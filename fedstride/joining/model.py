@@ -27,7 +27,7 @@ _ADVICE = "A job's weights file should be written by fedstride.save_weights(mode
 
 
 def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """A safetensors file that also says which tensors are trainable, frozen, buffers or tied."""
+    """Write a safetensors file that says which tensors are trainable, frozen, buffers or tied."""
     weights_of(model).save(Path(path))
 
 
@@ -41,14 +41,14 @@ def weights_of(model: nn.Module) -> Weights:
 
 
 def adopt(weights: Weights, manifest: Manifest, recipe: Recipe) -> None:
-    """Travel by the coordinator's manifest, whose roles and ties may be guesses from a file."""
+    """Take over the coordinator's manifest, whose roles and ties may be guesses from a file."""
     ours, theirs = weights.own.by_name, manifest.by_name
     averages = recipe.algorithm.name in _AVERAGING and recipe.transport.compression == "none"
     for name in ours | theirs:
         own, other = ours.get(name), theirs.get(name)
         if own and not other and any(alias in theirs for alias in own.names):
             continue  # the file has this tied tensor under another of its names
-        if not (own and other and _can_travel_as(own, other, averages)):
+        if not (own and other and _fits_role(own, other, averages)):
             raise SharedError(
                 f"This script's model is not the job's: tensor {name} is {own or 'absent'} here, "
                 f"but {other or 'absent'} on the coordinator. {_ADVICE}."
@@ -63,8 +63,8 @@ def adopt(weights: Weights, manifest: Manifest, recipe: Recipe) -> None:
     weights.manifest = manifest
 
 
-def _can_travel_as(own: TensorSpec, other: TensorSpec, averages: bool) -> bool:
-    """A frozen tensor comes back unchanged until it is unfrozen, and no buffer is accelerated."""
+def _fits_role(own: TensorSpec, other: TensorSpec, averages: bool) -> bool:
+    """Whether the job's role suits it. A frozen one stays unchanged; buffers get no momentum."""
     is_alike = (own.dtype, own.shape) == (other.dtype, other.shape)
     is_safe = own.role in (other.role, "frozen") or (
         (own.role, other.role) == ("buffer", "trainable") and averages

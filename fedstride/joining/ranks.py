@@ -1,4 +1,4 @@
-"""Carries rank 0's word to the other processes of a site that runs under torchrun."""
+"""Carries rank 0's messages to the other processes of a site that runs under torchrun."""
 
 import os
 from collections.abc import Iterable, Iterator

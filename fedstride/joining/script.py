@@ -44,8 +44,8 @@ class Script:
             self._test_examples = _count("test_examples", test_examples, least=0)
         self._has_warned = False
 
-    def play(self, work: RoundWork, ranks: Ranks) -> Generator[Round, None, pb.Update]:
-        """Leaves the update's tensors in the model, or with nothing to train, the global."""
+    def run_round(self, work: RoundWork, ranks: Ranks) -> Generator[Round, None, pb.Update]:
+        """Score, and yield a Round to train. The model is left with the update, or the global."""
         assignment, weights = work.assignment, work.session.weights
         update = pb.Update(round_id=assignment.round_id, manifest_digest=weights.manifest.digest)
         weights.load(weights.manifest.moving, map_file(work.inputs.start))
@@ -68,7 +68,7 @@ class Script:
         return update
 
     def _check_steps(self, number: int, declared: int) -> None:
-        """A few too few is no mistake: a GradScaler skips steps."""
+        """Warn once if the steps are not as declared. A GradScaler may skip a few."""
         taken = self.hooks.taken
         if self._has_warned or declared / 2 < taken <= declared:
             return

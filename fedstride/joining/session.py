@@ -1,6 +1,5 @@
 """A session whose model and training are a script's."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import nn
@@ -10,7 +9,7 @@ from fedstride.common.tensors.manifest import Manifest
 from fedstride.joining.model import adopt, weights_of
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.rpc.directives import Withdrawn
-from fedstride.worker.training.hooks import Inputs
+from fedstride.worker.training.hooks import Check, Inputs
 from fedstride.worker.training.session import Session, read_recipe
 
 
@@ -32,7 +31,7 @@ class RoundWork(NamedTuple):
     session: ScriptSession
     assignment: pb.Assignment
     inputs: Inputs
-    check: Callable[[], None] = lambda: None
+    check: Check = lambda: None
 
     def is_withdrawn(self) -> bool:
         try:

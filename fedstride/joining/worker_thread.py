@@ -1,10 +1,10 @@
-"""Turns the worker loop inside out: it runs on a thread, and the script iterates over its work.
+"""Runs the worker loop on a thread, so that the script can iterate over its work.
 
 The two take turns with the model. Whenever one has it, the other is waiting.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 
@@ -13,7 +13,7 @@ from torch import nn
 from fedstride.joining.session import RoundWork, ScriptSession
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.loop import Worker
-from fedstride.worker.training.hooks import AlgorithmHooks, Inputs
+from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs
 
 
 class _Stop(Exception):
@@ -40,7 +40,7 @@ class WorkerThread:
             thread.join()
 
     def work_items(self) -> Iterator[RoundWork]:
-        """Until the job is done. Each needs an answer."""
+        """Yield work until the job is done. Each item needs an answer."""
         while (message := self._work_items.get()) is not None:
             if isinstance(message, BaseException):
                 raise message
@@ -57,11 +57,7 @@ class WorkerThread:
         return self._session
 
     def work(
-        self,
-        assignment: pb.Assignment,
-        inputs: Inputs,
-        hooks: AlgorithmHooks,
-        check: Callable[[], None],
+        self, assignment: pb.Assignment, inputs: Inputs, hooks: AlgorithmHooks, check: Check
     ) -> pb.Update:
         check()
         self._work_items.put(RoundWork(self._session, assignment, inputs, check))

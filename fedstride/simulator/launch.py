@@ -42,7 +42,7 @@ def simulate_job(
     resources: Resources,
     watching: AbstractContextManager[Callable[[Status], None]],
 ) -> None:
-    """`watching` is entered once the runners have started, so it may start threads."""
+    """Run to the end. `watching` is entered after the runners start, so it may start threads."""
     with open_simulation(job, folder, path, resources) as simulation, watching as watch:
         state, due = CoordinatorFolder(path), 0.0
 
@@ -98,9 +98,7 @@ def _open_pool(
 ) -> Iterator[Pool]:
     most = min(at_once, resources.processes or at_once)
     size = most
-    if most > 1 and not (
-        resources.processes or resources.ray
-    ):  # each runner opens a context on its GPU
+    if most > 1 and not (resources.processes or resources.ray):  # one runner for each GPU
         gpus = processes.usable_gpus(DeviceChoice(config.device.lower()))
         size = min(most, gpus or max(1, processes.cores() // config.threads))
     if resources.ray:

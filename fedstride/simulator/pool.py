@@ -90,15 +90,15 @@ class ProcessPool(Pool):
                 if not process.is_alive():
                     processes.follow_failure(process)
         runner = self._pipes.index(ready[0])  # type: ignore[arg-type]
-        with self._following(runner):
+        with self._reporting_failure(runner):
             return runner, self._pipes[runner].recv()
 
     def _tell(self, runner: int, message: object) -> None:
-        with self._following(runner):
+        with self._reporting_failure(runner):
             self._pipes[runner].send(message)
 
     @contextmanager
-    def _following(self, runner: int) -> Iterator[None]:
+    def _reporting_failure(self, runner: int) -> Iterator[None]:
         try:
             yield
         except (EOFError, ConnectionError):

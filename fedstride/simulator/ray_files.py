@@ -37,7 +37,7 @@ def stage(folder: Path, target: Path, state: Path) -> None:
 
 
 def _stays(path: Path) -> bool:
-    """Dot files, state folders, virtual environments, invitations and private keys."""
+    """Whether it is a dot file, state folder, virtual environment, invitation or private key."""
     if path.name.startswith(".") or path.suffix == ".invite":
         return True
     if not path.is_file():

@@ -28,9 +28,7 @@ RESTARTS = 3  # of each runner; running a site's round again gives the same answ
 class RayPool(Pool, AbstractContextManager["RayPool"]):
     def __init__(self, config: RunnerConfig, state: Path, address: str, most: int) -> None:
         self._folder = config.folder.resolve()
-        self._config = replace(
-            config, folder=Path()
-        )  # Ray starts each runner in a copy of the folder
+        self._config = replace(config, folder=Path())  # each runner starts in a copy of it
         self._upload = tempfile.TemporaryDirectory(prefix="fedstride-")
         stage(self._folder, Path(self._upload.name), state)
         shipped = {"working_dir": self._upload.name}

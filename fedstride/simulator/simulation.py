@@ -80,7 +80,7 @@ class Simulation:
         )
 
     def _member(self, name: str) -> Member:
-        """A site that has only been asked for scores is not yet in the run's state."""
+        """The site's record, or a blank one if it is new and only asked for scores."""
         index = self._scheduler.roster.members[name]
         return self.run.state.members.sites.get(name) or Member(index=index)
 

@@ -70,7 +70,7 @@ class PrivateTrainer(Trainer):
         return tree_map(lambda x: x.to(self._device) if hasattr(x, "to") else x, example)
 
     @users_code()
-    def _descend(self, batches: Iterable[Any], hooks: AlgorithmHooks) -> tuple[float, float]:
+    def _take_steps(self, batches: Iterable[Any], hooks: AlgorithmHooks) -> tuple[float, float]:
         parameters = self._weights.trainable()
         optimizer = self._task.optimizer(parameters, self._recipe.local.lr)
         scale_rates(optimizer, hooks.pace)
@@ -89,7 +89,7 @@ class PrivateTrainer(Trainer):
         return 0.0, 0.0
 
     def _noised_mean(self, total: Tensor, like: Tensor) -> Tensor:
-        """In float64, and over the expected size of a batch: its true size is private."""
+        """Add noise in float64, and divide by a batch's expected size: its true size is private."""
         assert self.cost
         noise = torch.from_numpy(secure_random.normal(len(total)))
         mean = (total.cpu() + self.cost[0].noise * self._guarantee.clip * noise) / self._batch_size
@@ -115,7 +115,7 @@ class ExampleGradients(nn.Module):
         return self._task.loss(self.model, batch).sum()
 
     def clipped_sum(self, examples: Iterable[Any], clip: float) -> list[Tensor]:
-        """For each trainable parameter, flat, in float32 or wider. An example is a batch of one."""
+        """Sum the clipped gradients, flat, in float32 or wider. An example is a batch of one."""
         totals = [torch.zeros_like(_wide_rows(each[None])[0]) for each in self.trainable.values()]
         snapshot = Snapshot(self.model, self._task)
         for gradients in self._micro_batches(examples, snapshot):
@@ -131,7 +131,7 @@ class ExampleGradients(nn.Module):
         return totals
 
     def _micro_batches(self, examples: Iterable[Any], snapshot: Snapshot) -> Iterator[list[Tensor]]:
-        """For each, every trainable parameter's gradients: a row for each example."""
+        """Yield each micro-batch's gradients by parameter, with a row for each example."""
         for form, alike in itertools.groupby(examples, _form):
             if form and form not in self._bytes:
                 first = self._measure(form, next(alike))
@@ -172,7 +172,7 @@ class ExampleGradients(nn.Module):
 
 
 def _form(example: Any) -> object:
-    """The same for examples that can be stacked; None for one that holds more than tensors."""
+    """A key shared by examples that can be stacked; None if one holds more than tensors."""
     parts, structure = tree_flatten(example)
     if not all(map(torch.is_tensor, parts)):
         return None
@@ -184,6 +184,6 @@ def _size(tree: Any) -> int:
 
 
 def _wide_rows(rows: Tensor) -> Tensor:
-    """A complex number counts as two."""
+    """A row for each example, in float32 or wider. A complex number counts as two."""
     real = torch.view_as_real(rows.resolve_conj()) if rows.is_complex() else rows
     return real.detach().reshape(len(rows), -1).to(torch.promote_types(real.dtype, torch.float32))

@@ -59,7 +59,7 @@ class Masker:
         return self._sealed
 
     def masks(self, inbox: pb.Shares) -> list[Mask]:
-        """`inbox` has what each peer that is still there sealed for this worker."""
+        """This worker's masks. `inbox` has what each peer that is still there sealed for it."""
         _require(self.peers is not None, "it has shared no keys")
         _require(self._inbox in (None, inbox), "it was shown two sets of shares")
         assert self.peers is not None
@@ -108,7 +108,7 @@ class Masker:
 
 
 def _nonce(sender: int) -> bytes:
-    """A pair's key seals one message each way."""
+    """The sender's index, which is enough: a pair's key seals one message each way."""
     return sender.to_bytes(12, "big")
 
 

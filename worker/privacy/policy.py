@@ -20,7 +20,7 @@ from fedstride.common.tensors.packing import Packing
 class SitePolicy:
     secure_aggregation: bool = False
     per_example: Guarantee | None = None
-    """It bounds all jobs of this state folder together."""
+    """The limit on all jobs of this state folder together."""
 
     @classmethod
     def of(cls, secure_aggregation: bool, epsilon: float | None, delta: float) -> "SitePolicy":

@@ -145,9 +145,9 @@ class MaskedUpdate:
             elif question.phase == pb.MASK:
                 # Once it is sent, the others can open the sum without this worker's consent.
                 openings.check(self._subjects, set(question.inbox.shares))
-                hiding = self._masker.masks(question.inbox)
+                own_masks = self._masker.masks(question.inbox)
                 reply.shares.SetInParent()
-                tensors = _Regenerated(partial(self._encode, self._share(), hiding))
+                tensors = _Regenerated(partial(self._encode, self._share(), own_masks))
             else:
                 revealed = self._masker.reveal(set(question.survivors))
                 openings.record(self._subjects, set(question.survivors))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class Snapshot:
-    """Covers parameters, buffers, attributes, and the lists, dicts and sets among those."""
+    """Copies parameters, buffers, attributes, and the lists, dicts and sets among those."""
 
     def __init__(self, model: nn.Module, task: object) -> None:
         self._model = model

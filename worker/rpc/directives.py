@@ -1,4 +1,4 @@
-"""The coordinator's latest word, passed from the link's thread to the one that trains."""
+"""The coordinator's latest directive, passed from the link's thread to the one that trains."""
 
 import threading
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Directive:
 
     @property
     def assignment(self) -> pb.Assignment:
-        """An End brings the run's result as an assignment too."""
+        """Its assignment or, in an End, the one that brings the run's result."""
         message = self.message
         return message.end.result if message.HasField("end") else message.assignment
 
@@ -49,7 +49,7 @@ class Directives:
         self._failure: BaseException | None = None
 
     def post(self, run_info: pb.RunInfo, message: pb.Directive) -> None:
-        """The same directive again, after a reconnection, does not disturb the work on it."""
+        """Replace the latest directive. The same one again does not disturb the work on it."""
         inline_blob = message.inline_blob
         message.ClearField("inline_blob")
         with self._changed:

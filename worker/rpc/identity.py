@@ -40,7 +40,7 @@ class _Record(BaseModel):
 
 
 class Identity:
-    """`invitation` is called only when one is needed, since its file may be long gone."""
+    """Loads or enrols. `invitation` is called only if needed, since its file may be long gone."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Identity:
         log.info("certificate renewed")
 
     def enrol_again(self) -> bool:
-        """Once the coordinator no longer knows this worker, if it was given a new invitation."""
+        """Enrol with a new invitation, if there is one, and say whether there was."""
         try:
             offered = self._invitation()
         except (FedstrideError, OSError):
@@ -90,7 +90,7 @@ class Identity:
         log.info("enrolled with the coordinator at %s", self.credential.address)
 
     def _new_key(self) -> SigningKey:
-        """Saved before it is shown: after a crash, a spent invitation works for this key alone."""
+        """A key that is saved first: after a crash, a spent invitation works for it alone."""
         with suppress(FileNotFoundError, ValueError, UnsupportedAlgorithm):
             key = serialization.load_pem_private_key(self._state.new_key.read_bytes(), None)
             if isinstance(key, SigningKey):

@@ -44,7 +44,7 @@ class Link:
         self._outgoing.put(pb.Heartbeat(dismissed=True))
 
     def close(self, reason: str = "") -> None:
-        """With a reason, the coordinator need not wait out the lease."""
+        """End the stream. With a reason, the coordinator need not wait out the lease."""
         self._closing = True
         if reason:
             self._outgoing.put(pb.Heartbeat(leaving=reason[: limits.REASON_LENGTH]))
@@ -68,7 +68,7 @@ class Link:
             if was_up:
                 log.warning("lost the coordinator; trying again until it is back")
                 diagnosis, failures = Diagnosis(), 0
-            self._consider(error, None if was_up else diagnosis)
+            self._handle_error(error, None if was_up else diagnosis)
             time.sleep(pause_after(failures := failures + 1))
 
     def _attend(self) -> grpc.RpcError | None:
@@ -84,20 +84,20 @@ class Link:
                         self._lease = message.run_info.lease_seconds
                         break  # to connect again, with pings to suit it
                     else:
-                        self._greet(message.run_info)
+                        self._take_run_info(message.run_info)
         except grpc.RpcError as error:
             return error
         finally:
             outgoing.put(None)
         return None
 
-    def _greet(self, run_info: pb.RunInfo) -> None:
+    def _take_run_info(self, run_info: pb.RunInfo) -> None:
         self._run_info = run_info
         log.info("connected as %s", run_info.site.name)
         self._outgoing.put(self._heartbeat())
 
-    def _consider(self, error: grpc.RpcError, diagnosis: Diagnosis | None) -> None:
-        """Raises if trying again is pointless."""
+    def _handle_error(self, error: grpc.RpcError, diagnosis: Diagnosis | None) -> None:
+        """Deal with the stream's error, and raise if trying again is pointless."""
         if self._permanent.count(error):
             return
         if error.code() == grpc.StatusCode.PERMISSION_DENIED:

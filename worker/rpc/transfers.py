@@ -24,7 +24,7 @@ from fedstride.worker.storage.store import GlobalStore
 Result = TypeVar("Result")
 
 
-class _Cut(Exception):
+class _Truncated(Exception):
     """The stream ended before its closing message."""
 
 
@@ -41,7 +41,7 @@ class _Stub:
 
 
 class Transfers:
-    """They have their own connection, so that no heartbeat queues behind a model."""
+    """Moves blobs on a connection of its own, so that no heartbeat queues behind a model."""
 
     def __init__(self, identity: Identity, store: GlobalStore) -> None:
         self._identity, self.store = identity, store
@@ -55,11 +55,11 @@ class Transfers:
         def attempt(stub: _Stub) -> Path:
             return self.store.obtain(blob, partial(_chunks_from, stub, blob, directive))
 
-        return self._persist("A download", attempt, directive)
+        return self._retry("A download", attempt, directive)
 
     def upload(self, upload: Upload, directive: Directive) -> pb.Verdict:
         for _ in range(TRIES):
-            verdict = self._persist("An upload", partial(self._offer, upload, directive), directive)
+            verdict = self._retry("An upload", partial(self._offer, upload, directive), directive)
             if verdict.outcome != pb.Verdict.RESEND:
                 break
         else:
@@ -93,12 +93,10 @@ class Transfers:
             grants.put(None)
             call.cancel()
             self.store.durable.result()
-        raise _Cut
+        raise _Truncated
 
-    def _persist(
-        self, call: str, attempt: Callable[[_Stub], Result], directive: Directive
-    ) -> Result:
-        """Outlasts a broken link, until the link's thread or the coordinator ends the directive."""
+    def _retry(self, call: str, attempt: Callable[[_Stub], Result], directive: Directive) -> Result:
+        """Retry over a broken link, until the directive is withdrawn."""
         permanent, failures = PermanentErrors(call), 0
         while True:
             if not self._stub:
@@ -108,7 +106,7 @@ class Transfers:
                 self._stub = _Stub(self._channel)
             try:
                 return attempt(self._stub)
-            except (grpc.RpcError, _Cut) as error:
+            except (grpc.RpcError, _Truncated) as error:
                 directive.check()
                 permanent.count(error)
                 self.close()
@@ -124,13 +122,13 @@ def _chunks_from(stub: _Stub, blob: Blob, directive: Directive, offset: int) -> 
         if not isinstance(part, memoryview):
             return
         yield part
-    raise _Cut
+    raise _Truncated
 
 
 def _parts(
     upload: Upload, granted: Callable[[], int | None], durable: Future[None]
 ) -> Iterator[bytes]:
-    """Runs on a thread of gRPC's."""
+    """Yield an upload's parts, on a thread of gRPC's."""
     if not upload.tensors and durable.exception():
         return
     yield upload.first.SerializeToString()

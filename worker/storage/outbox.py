@@ -15,7 +15,7 @@ _PAID = "paid-"
 class Payload(NamedTuple):
     update: pb.Update
     tensors: Iterable[Bytes]
-    """They can be read again and again. An empty list if there are none."""
+    """Their bytes and then the sums', which can be read again. An empty list if there are none."""
 
 
 class Upload(NamedTuple):
@@ -24,7 +24,7 @@ class Upload(NamedTuple):
 
 
 class Outbox:
-    """An update is found by a key: the digest of what its making depended on.
+    """Keeps an update under a key: the digest of what its making depended on.
 
     One that has cost privacy is kept apart, and only the next such update replaces it.
     """
@@ -47,7 +47,7 @@ class Outbox:
         files.keep_only(self._folder, {path.name for path in self._folder.glob(f"{_PAID}*")})
 
     def find_paid(self, pattern: str) -> Payload | None:
-        """In the `pattern` of its key, * matches anything."""
+        """Find an update that was paid for. In the `pattern` of its key, * matches anything."""
         return self._read(_PAID + pattern)
 
     def put_paid(self, key: str, payload: Payload) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from safetensors.numpy import load
@@ -20,6 +20,8 @@ from fedstride.common.training.seeding import seed_everything
 from fedstride.common.training.weights import Weights, as_bytes, unpack
 from fedstride.proto import federation_pb2 as pb
 
+Check: TypeAlias = Callable[[], None]
+"""Raises if the round is over."""
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -85,10 +87,7 @@ class AlgorithmHooks:
         self._algorithm = self._new_algorithm()
         if not self._algorithm.anchored:
             inputs = inputs._replace(anchor=None)
-        number, parameters = (
-            assignment.round_id.round,
-            [self._weights[name] for name in self._names],
-        )
+        number = assignment.round_id.round
         if not self._has_begun:  # no later global gains an infinity
             self._masked, self._has_begun = self._masked | self._not_finite(), True
         self._sums = sums_of(assignment).manifest.moving.tensors
@@ -99,7 +98,7 @@ class AlgorithmHooks:
             lr=self._lr,
             gap=number - assignment.anchor.round if assignment.anchor.round else 0,
             numbers=dict(assignment.numbers),
-            parameters=parameters,
+            parameters=[self._weights[name] for name in self._names],
             masked=[name in self._masked for name in self._names],
             read=partial(self._read, inputs),
             arrays={name: torch.tensor(values, device="cpu") for name, values in arrays.items()},

@@ -31,7 +31,7 @@ class Cursor:
     def position(self) -> bytes:
         return _FORM.pack(self._epoch, self._taken)
 
-    def go_on(self, position: Path | None) -> Iterator[Counted]:
+    def resume(self, position: Path | None) -> Iterator[Counted]:
         """Batches without end, from a position that was saved, or else from the first."""
         place = _FORM.unpack(position.read_bytes()) if position else (0, 0)
         if self._batches.can_skip or place != (self._epoch, self._taken):

@@ -1,4 +1,4 @@
-"""A model, made ready for one run, and the updates that they give."""
+"""A model that is made ready for one run, and trains its assignments."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -17,21 +17,17 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.algorithms import imported_algorithm
 from fedstride.worker.rpc.directives import Withdrawn
 from fedstride.worker.storage.outbox import Payload
-from fedstride.worker.training.hooks import AlgorithmHooks, Inputs
+from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs
 
 
 class LocalTrainer(Protocol):
     def work(
-        self,
-        assignment: pb.Assignment,
-        inputs: Inputs,
-        hooks: AlgorithmHooks,
-        check: Callable[[], None],
+        self, assignment: pb.Assignment, inputs: Inputs, hooks: AlgorithmHooks, check: Check
     ) -> pb.Update: ...
 
 
 class Session:
-    """A subclass supplies the `trainer`: a task's, or a user's own loop."""
+    """Trains one run's model. A subclass supplies the `trainer`: a task's, or a user's own loop."""
 
     trainer: LocalTrainer
     seeds_training = False
@@ -63,7 +59,7 @@ class Session:
         assignment: pb.Assignment,
         inputs: Inputs,
         save: Callable[[Iterable[Bytes]], Blob],
-        check: Callable[[], None],
+        check: Check,
         extra_seed: str = "",
     ) -> Payload:
         """Score, then train. The tensors may be the model's memory, valid until the next call."""

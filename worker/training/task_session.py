@@ -25,7 +25,7 @@ _Flags = list[tuple[Parameter, bool]]  # each parameter, with its requires_grad
 
 
 class TaskSession(Session):
-    """`trainer` holds a site's data. A worker takes one site, and a simulator many in turn."""
+    """Builds the task's model. A worker takes one site, and a simulator many in turn."""
 
     trainer: Trainer
     seeds_training = True
@@ -94,7 +94,7 @@ def _unfrozen(own: Manifest, job: Manifest) -> Manifest:
 
 
 def allow_lone_examples(model: nn.Module) -> bool:
-    """Such a batch is normalised by the running statistics. Says if the model has BatchNorm."""
+    """Normalise a batch of one by the running statistics. Says if the model has BatchNorm."""
     layers = [module for module in model.modules() if isinstance(module, _BatchNorm)]
     paused: list[nn.Module] = []
 

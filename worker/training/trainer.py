@@ -24,7 +24,7 @@ from fedstride.common.training.seeding import seed_everything
 from fedstride.common.training.task import Task, overrides
 from fedstride.common.training.weights import Weights
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.training.hooks import AlgorithmHooks, Inputs, scale_rates
+from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs, scale_rates
 from fedstride.worker.training.position import Cursor, no_batch
 
 PROBE_BATCHES = 8
@@ -53,7 +53,7 @@ class Trainer:
         test = task.test_data(site)
         self._test = None if test is None else batches(test)
         self.cursor: Cursor | None = None
-        """Only where a round's steps would otherwise repeat the same first batches."""
+        """The place in the data, where each round would otherwise repeat the first batches."""
         if recipe.local.steps and not self._train.is_shuffled:
             self.cursor = Cursor(self._train, derive(recipe.seed, "stream", site.index))
         if not (self._train.examples and len(self._train)):
@@ -65,13 +65,9 @@ class Trainer:
         return local.steps or (local.epochs or 1) * len(self._train)
 
     def work(
-        self,
-        assignment: pb.Assignment,
-        inputs: Inputs,
-        hooks: AlgorithmHooks,
-        check: Callable[[], None],
+        self, assignment: pb.Assignment, inputs: Inputs, hooks: AlgorithmHooks, check: Check
     ) -> pb.Update:
-        """Leaves the update's tensors in the model. `check` raises if the round has closed."""
+        """Score and train, and leave the update's tensors in the model."""
         weights, number = self._weights, assignment.round_id.round
         update = pb.Update(round_id=assignment.round_id, manifest_digest=weights.manifest.digest)
         if assignment.evaluate and self._test and self._test.examples:
@@ -90,9 +86,9 @@ class Trainer:
             with users_code():
                 hooks.begin(assignment, inputs, steps)
             position = inputs.state.get("position")
-            endless = self.cursor.go_on(position) if self.cursor else self._epochs()
+            endless = self.cursor.resume(position) if self.cursor else self._epochs()
             batches = _checked(itertools.islice(endless, steps), check)
-            update.first_loss, update.train_loss = self._descend(batches, hooks)
+            update.first_loss, update.train_loss = self._take_steps(batches, hooks)
             update.examples, update.steps = self._train.examples, steps
             update.defect = weights.refresh() or ""
         return update
@@ -120,8 +116,8 @@ class Trainer:
         return losses.mean(), self._train.examples * bool(len(self._train))
 
     @users_code()
-    def _descend(self, batches: Iterable[Counted], hooks: AlgorithmHooks) -> tuple[float, float]:
-        """The first batch's loss, and the mean loss."""
+    def _take_steps(self, batches: Iterable[Counted], hooks: AlgorithmHooks) -> tuple[float, float]:
+        """Take a step for each batch. Returns the first batch's loss, and the mean loss."""
         self._model.train()
         parameters = self._weights.trainable()
         new = self._task.optimizer if overrides(self._task, "optimizer") else _PlainSGD
@@ -188,7 +184,7 @@ class _PlainSGD:
 
 
 class Losses:
-    """A batch whose loss is NaN, as when all its labels are ignored, is left out."""
+    """Averages losses, but not a NaN, which a batch gives when all its labels are ignored."""
 
     def __init__(self) -> None:
         self.first, self._has_first = 0.0, False
@@ -208,11 +204,11 @@ class Losses:
             self._examples += examples
 
     def mean(self) -> float:
-        """NaN if every batch's was, and 0 if there were none."""
+        """The mean loss: NaN if every batch's was, and 0 if there were none."""
         return float(self._total) / int(self._examples) if self._examples else self.first
 
 
-def _checked(batches: Iterable[Any], check: Callable[[], None]) -> Iterator[Any]:
+def _checked(batches: Iterable[Any], check: Check) -> Iterator[Any]:
     for batch in batches:
         check()
         yield batch

@@ -10,15 +10,12 @@ from fedstride.common.tensors.deltas import lengths
 from fedstride.common.tensors.sums import Sums
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.storage.outbox import Payload, Upload
-from fedstride.worker.training.hooks import Inputs, sums_of
+from fedstride.worker.training.hooks import Check, Inputs, sums_of
 from fedstride.worker.training.session import Session
 
 
 class Work:
-    """One assignment, at the site that carries it out.
-
-    `save` stores what the site carries to its next round, and `check` raises if the round is over.
-    """
+    """One assignment at its site. `save` stores what the site carries to its next round."""
 
     def __init__(
         self,
@@ -26,7 +23,7 @@ class Work:
         assignment: pb.Assignment,
         find_inputs: Callable[[], Inputs],
         save: Callable[[Iterable[Bytes]], Blob],
-        check: Callable[[], None] = lambda: None,
+        check: Check = lambda: None,
     ) -> None:
         self.session, self.assignment = session, copy.copy(assignment)
         self._find_inputs, self.save, self._check = find_inputs, save, check

@@ -11,7 +11,7 @@ from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.membership.sites import Entry, Sites
 from fedstride.coordinator.run.metrics import Line
 from fedstride.coordinator.run.migration import read_state
-from fedstride.coordinator.run.state import RunState
+from fedstride.coordinator.run.state import Member, RunState
 
 State = Literal["starting", "waiting", "running", "done", "failed", "stopped"]
 
@@ -22,6 +22,12 @@ class WorkerStatus(BaseModel):
     examples: int | None = None
     last_counted: int | None = None
     """The last round in which its update counted."""
+
+    @classmethod
+    def of(cls, name: str, state: str, member: Member | None) -> "WorkerStatus":
+        examples, anchor = (member.examples, member.anchor) if member else (None, None)
+        counted = anchor.round if anchor else None
+        return cls(name=name, state=state, examples=examples, last_counted=counted)
 
 
 class Status(BaseModel):
@@ -50,7 +56,7 @@ def listed_state(entry: Entry) -> str:
 
 def read_status(state: CoordinatorFolder) -> Status:
     state.require()
-    status = Status(state="starting")
+    status, run = Status(state="starting"), None
     with suppress(FileNotFoundError, FedstrideError):  # a power cut may have emptied it
         status = files.read_record(state.status, Status)
     if state.in_use():
@@ -61,7 +67,8 @@ def read_status(state: CoordinatorFolder) -> Status:
         if status.state not in ("done", "failed"):
             status.state = "stopped"
         if state.progress.exists():  # the snapshot may be a moment behind
-            status = status.model_copy(update=run_fields(read_state(state)))
+            status = status.model_copy(update=run_fields(run := read_state(state)))
+            status.latest = next(reversed(run.metrics.history.new_rounds), status.latest)
             if status.state == "done" and status.round != status.rounds and not status.early_end:
                 status.state = "stopped"
     known = {worker.name: worker for worker in status.workers}
@@ -70,6 +77,8 @@ def read_status(state: CoordinatorFolder) -> Status:
         worker = known.get(entry.name) or WorkerStatus(name=entry.name, state=listed_state(entry))
         if entry.key is None or status.state == "stopped":
             worker.state = listed_state(entry)
+        if run:
+            worker = WorkerStatus.of(entry.name, worker.state, run.members.sites.get(entry.name))
         status.workers.append(worker)
     return status
 

@@ -59,13 +59,8 @@ class StatusWriter:
 
     def _worker(self, entry: Entry) -> WorkerStatus:
         run = self._loop.run
-        member = run.state.members.sites.get(entry.name)
-        return WorkerStatus(
-            name=entry.name,
-            state=_activity(run.scheduler, entry.name) if entry.key else listed_state(entry),
-            examples=member.examples if member else None,
-            last_counted=member.anchor.round if member and member.anchor else None,
-        )
+        state = _activity(run.scheduler, entry.name) if entry.key else listed_state(entry)
+        return WorkerStatus.of(entry.name, state, run.state.members.sites.get(entry.name))
 
 
 def snapshot(run: Run, state: State, error: str = "") -> Status:

@@ -99,6 +99,10 @@ class Packing:
             if spec.role == "trainable"
         )
 
+    @cached_property
+    def parameters(self) -> int:
+        return sum(math.prod(spec.shape) for spec in self.tensors if spec.role == "trainable")
+
     def spans_within(self, start: int, stop: int) -> Iterator[Span]:
         for span in self.spans:
             if max(span.start, start) < min(span.stop, stop):

@@ -223,11 +223,13 @@ def _sampler(loader: DataLoader[Any]) -> object:
 
 
 def _examples_drawn(loader: DataLoader[Any]) -> int:
-    """How many examples an epoch has: a sampler may draw a site's share of a larger dataset."""
-    examples, sampler = len(cast(Sized, loader.dataset)), _sampler(loader)
-    if loader.batch_sampler is not None and isinstance(sampler, Sized):
+    """A sampler may draw a site's share from a larger dataset."""
+    examples, batches = len(cast(Sized, loader.dataset)), loader.batch_sampler
+    if batches is None or isinstance(loader.dataset, IterableDataset):
+        return examples
+    if isinstance(sampler := getattr(batches, "sampler", None), Sized):
         return min(examples, len(sampler))
-    return examples
+    return min(examples, sum(map(len, itertools.islice(batches, len(loader)))))
 
 
 def _move(batch: Any, device: torch.device) -> Any:

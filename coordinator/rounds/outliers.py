@@ -18,7 +18,7 @@ from fedstride.proto import federation_pb2 as pb
 
 _FACTORS: dict[Role, int] = {"trainable": 30, "buffer": 300}  # a variance goes by squares
 _OVER_THE_LONGEST = 3
-_HARMLESS = 0.05  # of the initial model's length
+_HARMLESS = 0.05  # of the initial model's length, where the site's loss rose; or else all of it
 _BLOWN_UP = 10  # times the untrained loss, and the median site's
 _LEAP = 100
 
@@ -38,12 +38,14 @@ def find_outliers(
         usual = median_low(lengths.values())
         usual_step = median_low(lengths[name] / steps[name] for name in measured)
         longest, size = history.longest_moves.get(role, 0), history.lengths[role]
-        floor = max(_OVER_THE_LONGEST * longest, _HARMLESS * size)
+        least = max(usual, size) if role == "buffer" else usual  # statistics may have settled
         for name, length in lengths.items():
-            if usual and length > max(floor, factor * max(usual, usual_step * steps[name])):
+            harmless = size * (_HARMLESS if _has_risen(trained[name]) else 1)
+            floor = max(_OVER_THE_LONGEST * longest, harmless)
+            if least and length > max(floor, factor * max(least, usual_step * steps[name])):
                 what = "parameters" if role == "trainable" else "buffers"
                 found[name] = (
-                    f"its {what} moved {length / usual:.3g} times as far as the median site's; "
+                    f"its {what} moved by {length:.3g}, and the median site's by {usual:.3g}; "
                     "check the scale of its data"
                 )
     return found
@@ -74,5 +76,9 @@ def _diverged(updates: Mapping[str, pb.Update], untrained: float | None) -> dict
         name: f"its training loss rose to {each.train_loss:.3g}, where the median site's is "
         f"{usual:.3g}; check the scale of its data"
         for name, each in updates.items()
-        if each.train_loss > max(bar, 2 * abs(each.first_loss))
+        if each.train_loss > bar and _has_risen(each)
     }
+
+
+def _has_risen(update: pb.Update) -> bool:
+    return update.train_loss > 2 * abs(update.first_loss)

@@ -21,6 +21,7 @@ DIVERGED = 1000
 UNPUBLISHABLE = 10
 """The same, above which a model is never published."""
 _LOSS_MARGIN, _SCORE_MARGIN = 0.5, 0.2  # of the earlier value
+_FEW_ERRORS = 0.02
 _KINDS = {
     HOLDOUT_LOSS: "holdout",
     TEST_LOSS: "test",
@@ -41,14 +42,22 @@ class Divergence:
             losses = _values(checkpoint.scores.columns.get(key, {}))
             if finite := sorted(abs(loss) for loss in losses if math.isfinite(loss)):
                 typical = finite[-2] if len(finite) > 2 else finite[-1]
-                self._metrics.first_losses.setdefault(_KINDS[key], typical)
+                first_losses, kind = self._metrics.first_losses, _KINDS[key]
+                if kind not in first_losses or (
+                    checkpoint.scores.are_complete and not checkpoint.round
+                ):
+                    first_losses[kind] = typical
 
     def blow_up(self, scores: Scores, keys: Iterable[str], factor: int = DIVERGED) -> str | None:
         """Says which loss is over `factor` times the untrained one, at the median site."""
         for key in keys:
             first = self._metrics.first_losses.get(_KINDS[key])
+            # A site whose loss has never been a number has nothing to score.
+            scorable = self._metrics.untrained.known(PROBE_LOSS if key == TRAIN_LOSS else key)
             losses = [
-                math.inf if math.isnan(x) else x for x in _values(scores.columns.get(key, {}))
+                math.inf if math.isnan(loss) else loss
+                for site, (loss, _) in scores.columns.get(key, {}).items()
+                if site in scorable or not math.isnan(loss)
             ]
             if first is None or not losses:
                 continue
@@ -62,9 +71,7 @@ class Divergence:
         scores = checkpoint.scores
         if keys := _own_losses(scores):
             return self.blow_up(scores, keys, UNPUBLISHABLE)
-        if checkpoint.has_leapt:
-            return "its updates were far longer than any before"
-        return self.blow_up(scores, [TRAIN_LOSS], UNPUBLISHABLE)
+        return checkpoint.doubt or self.blow_up(scores, [TRAIN_LOSS], UNPUBLISHABLE)
 
     def regress(self, new: Scores, old: Checkpoint, leading: Sequence[Metric]) -> str | None:
         """Says by which score `new` is far worse than an earlier checkpoint.
@@ -89,12 +96,15 @@ class Divergence:
         return None
 
     def _is_far_worse(self, metric: Metric, new: Scores, old: Scores, margin: float) -> bool:
-        """By the margin, by over half of what training had gained, and at half of the sites."""
+        """By the margin, at half of the sites too, and by over half of what training had gained."""
         ours, theirs = new.beside(old, metric.key)
         before = mean(theirs)
         gained = metric.sign * (before - self._metrics.untrained.value(metric.key))
         allowed = max(margin * abs(before), gained / 2 if gained > 0 else 0.0)
-        worse = sum(metric.sign * (ours[site].value - theirs[site].value) < 0 for site in ours)
+        worse = sum(
+            metric.sign * (was - ours[site].value) > margin * abs(was)
+            for site, (was, _) in theirs.items()
+        )
         return 0 < allowed < metric.sign * (before - mean(ours)) and 2 * worse >= len(ours)
 
     def _holds_up(self, metric: Metric, new: Scores, old: Scores) -> bool:
@@ -103,6 +113,8 @@ class Divergence:
         untrained = self._metrics.untrained.value(metric.key)
         clear = min(0.6, 2 * untrained) if metric.sign > 0 else untrained
         is_near = metric.sign * (before - now) <= _SCORE_MARGIN * abs(before)
+        if metric.sign > 0 and before <= 1:  # where one class is rare, only the errors show it
+            is_near = is_near and 1 - now <= 2 * (1 - before) + _FEW_ERRORS
         return is_near and metric.sign * (now - clear) >= 0
 
 

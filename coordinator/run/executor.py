@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from fedstride.common.job.schema import Job
 from fedstride.common.loading import import_algorithm
-from fedstride.common.storage.blobs import Blob, Bytes
+from fedstride.common.storage.blobs import Blob, Bytes, read_chunks
+from fedstride.common.tensors.deltas import lengths
 from fedstride.common.tensors.safetensors_file import WeightsFile
 from fedstride.coordinator.aggregation.aggregator import Contribution, Updates
 from fedstride.coordinator.aggregation.next_global import GlobalUpdater
@@ -20,6 +21,7 @@ from fedstride.coordinator.run import actions
 from fedstride.coordinator.run.opening import InitialWeights, open_state, require_holdout
 from fedstride.coordinator.run.run import Run
 from fedstride.coordinator.run.scores import Scores
+from fedstride.coordinator.run.site_budget import noise_doubt
 from fedstride.coordinator.run.state import Checkpoint
 from fedstride.coordinator.run.store import RunStore
 
@@ -105,7 +107,11 @@ class Executor:
             following = self._updater.next_global(closing, mean, paths)
         except actions.Diverged as alarm:
             return alarm
-        self._score(following.checkpoint)
+        self._score(checkpoint := following.checkpoint)
+        if self._job.privacy.is_differential and not checkpoint.scores.columns:
+            length = lengths(self._packing, None, read_chunks(self.store.path(checkpoint.model)))
+            initial, count = self._state.metrics.lengths["trainable"], self._packing.parameters
+            checkpoint.doubt = noise_doubt(length["trainable"], initial, count)
         return following
 
     def _spooled(self, updates: actions.Spooled) -> Updates:

@@ -53,7 +53,8 @@ class Line(RoundLine):
     train_loss: float | None
     test: Values = {}
     test_sites: list[str] = []
-    """Those that `test` covers."""
+    sites_by_score: dict[str, list[str]] = {}
+    """Those that `test` covers, and those of each score that covers fewer."""
     test_of_global: bool = False
     """Whether `test` is of the global, where the model is an average or lies behind it."""
     holdout: Values = {}
@@ -80,7 +81,7 @@ class Line(RoundLine):
     def figures(self) -> dict[str, object]:
         """The line for a log, with counts in place of lists that may hold thousands of names."""
         counts = {outcome: len(names) for outcome, names in self.outcomes().items()}
-        lists = {"workers", "test_sites", *counts}
+        lists = {"workers", "test_sites", "sites_by_score", *counts}
         return self.model_dump(exclude=lists, exclude_defaults=True) | counts
 
 
@@ -98,7 +99,8 @@ class FinalScores(BaseModel):
 
     round: int
     sites: list[str]
-    """Those that `test` covers."""
+    sites_by_score: dict[str, list[str]] = {}
+    """Those that `test` covers, and those of each score that covers fewer."""
     test: Values
     holdout: Values
     epsilon: float | None = None

@@ -1,6 +1,5 @@
 """Starts a run in a state folder, or continues the one there if the job can."""
 
-import math
 import secrets
 from collections.abc import Iterator
 from typing import Protocol
@@ -46,7 +45,7 @@ def require_holdout(job: Job, state: RunState, manifest: Manifest, *, has_holdou
             "and there is no holdout_data()."
         )
     budget, length = SiteBudget.of(job, state.privacy), state.metrics.lengths["trainable"]
-    parameters = sum(math.prod(spec.shape) for spec in manifest.moving.wide.tensors)
+    parameters = manifest.moving.parameters
     if budget and not state.round and (swamping := budget.swamping(parameters, length)):
         if length and not has_holdout:  # weights of 0 give no scale to be sure by
             raise FedstrideError(f"{swamping} To train all the same, give the task holdout_data().")

@@ -48,6 +48,7 @@ def close_lines(state: RunState) -> None:
     if not (line := metrics.unscored):
         return
     line.test, line.test_sites = {**scores.pooled("test")}, scores.sites()
+    line.sites_by_score = scores.partial_coverage()
     line.test_of_global = bool(line.test) and scores.are_of_global
     for metric, column in scores.of("test").items():
         for name, (value, examples) in column.items():
@@ -65,6 +66,7 @@ def final_scores(state: RunState, checkpoint: Checkpoint) -> FinalScores:
     return FinalScores(
         round=checkpoint.round,
         sites=of_model.sites(),
+        sites_by_score=of_model.partial_coverage(),
         test={**of_model.pooled("test")},
         holdout={**of_model.pooled("holdout")},
         epsilon=epsilon,

@@ -88,7 +88,7 @@ class Run:
             if not (yield from self.selection.early_stop()):
                 yield from self._close(round_)
         if not stop:
-            yield from self.selection.score(model.head)
+            yield from self.selection.score_last_and_best()
             stop = yield from self.selection.early_stop()
         self.early_end = stop.reason if stop else self.early_end
         return stop.result if stop else model.head
@@ -152,7 +152,8 @@ class Run:
         self.selection.admit(checkpoint, following.step)
         if self._discloses.statistics:
             moves = [round_.moves[name] for name in updates if name in round_.moves]
-            checkpoint.has_leapt = outliers.note_moves(moves, state.metrics)
+            if outliers.note_moves(moves, state.metrics):
+                checkpoint.doubt = "its updates were far longer than any before"
         state.model.residual, state.algorithm = following.residual, following.algorithm
         state.privacy.close_round()
         for name, update in updates.items():

@@ -69,7 +69,16 @@ class Scores(BaseModel):
 
     def sites(self) -> list[str]:
         """Those that the test scores cover."""
-        return list(dict.fromkeys(site for column in self.of("test").values() for site in column))
+        known = map(_known, self.of("test").values())
+        return list(dict.fromkeys(site for column in known for site in column))
+
+    def partial_coverage(self) -> dict[str, list[str]]:
+        """The sites of each test score that covers fewer than that."""
+        covered, count = {x: list(_known(y)) for x, y in self.of("test").items()}, len(self.sites())
+        return {name: sites for name, sites in covered.items() if len(sites) < count}
+
+    def known(self, key: str) -> BySite:
+        return _known(self.columns.get(key, {}))
 
     def value(self, key: str) -> float:
         """NaN if there is none."""
@@ -77,7 +86,7 @@ class Scores(BaseModel):
 
     def beside(self, other: "Scores", key: str) -> tuple[BySite, BySite]:
         """Both columns, cut down to the sites that have a value in each."""
-        ours, theirs = _known(self.columns.get(key, {})), _known(other.columns.get(key, {}))
+        ours, theirs = self.known(key), other.known(key)
         shared = [site for site in ours if site in theirs]
         return {site: ours[site] for site in shared}, {site: theirs[site] for site in shared}
 

@@ -27,7 +27,7 @@ class ModelSelection:
     def __init__(self, job: Job, state: RunState, scheduler: Scheduler) -> None:
         self._job, self._state, self._model, self._scheduler = job, state, state.model, scheduler
         expects_tests = scheduler.assignments.sites_evaluate and bool(job.task)
-        self.ranking = Ranking(job.stop, state, expects_tests=expects_tests)
+        self.ranking = Ranking(job, state, expects_tests=expects_tests)
         self._divergence = Divergence(state.metrics)
         self.latest: Line | None = None
         """The last line that is on the disk."""
@@ -55,7 +55,10 @@ class ModelSelection:
             raise self.diverged(alarm)
         recording.close_lines(self._state)
         first, best = self._model.checkpoints[0], self._model.best
-        is_needed = not first.round and (not best or bool(self._suspicion(best, first)))
+        # It is the last resort and, until every site has scored it, an uncertain yardstick.
+        is_needed = not first.round and (
+            not best or self._is_sampled(first) or bool(self._suspicion(best, first))
+        )
         self._model.add(checkpoint, step, keep_untrained=is_needed)
         self._record(checkpoint, checkpoint.scores)
 
@@ -98,6 +101,11 @@ class ModelSelection:
 
     # At the end
 
+    def score_last_and_best(self) -> Steps[None]:
+        yield from self.score(self._model.head)
+        if (best := self._model.best) and self.ranking.goes_by_sites():
+            yield from self.score(best)
+
     def approve(self, result: Checkpoint) -> Steps[None]:
         """Raises Failure if the result is ruined."""
         if self._state.metrics.unscored:
@@ -138,6 +146,9 @@ class ModelSelection:
     def _flaw(self, checkpoint: Checkpoint, *, needs_quorum: bool) -> Steps[str | None]:
         """Why the checkpoint is ruined. An earlier one that looks far better is scored alike."""
         yield from self.score(checkpoint, needs_quorum=needs_quorum)
+        first = self._model.checkpoints[0]
+        if self._divergence.out_of_bounds(checkpoint) and self._is_sampled(first):
+            yield from self.score(first, needs_quorum=needs_quorum)
         if flaw := self._divergence.out_of_bounds(checkpoint):
             return flaw
         for earlier in filter(None, [self._model.best, *self._model.sound()]):
@@ -150,6 +161,11 @@ class ModelSelection:
     def _suspicion(self, checkpoint: Checkpoint, earlier: Checkpoint) -> str | None:
         regress = self._divergence.regress(checkpoint.scores, earlier, self.ranking.leading())
         return self._divergence.out_of_bounds(checkpoint) or regress
+
+    def _is_sampled(self, first: Checkpoint) -> bool:
+        """Whether it is the untrained model, and only some of the sites have scored it."""
+        is_sampling = self._job.workers.chosen < self._job.workers.count
+        return is_sampling and not first.round and self._lacks_scores(first)
 
     def _lacks_scores(self, checkpoint: Checkpoint) -> bool:
         asked = self._scheduler.assignments

@@ -17,6 +17,14 @@ from fedstride.coordinator.run.state import PrivacyState
 _SWAMPED = 10  # times the typical initial weight
 
 
+def noise_doubt(length: float, initial: float, parameters: int) -> str:
+    """Says so if a private model of this `length` is all noise. Few weights may well be large."""
+    weight, first = (each / math.sqrt(parameters) for each in (length, initial))
+    if parameters < 100 or not first or weight <= max(_SWAMPED * first, 0.5):
+        return ""
+    return f"the noise has swamped it, taking a typical weight from {first:.2g} to {weight:.2g}"
+
+
 class SiteBudget:
     def __init__(self, guarantee: Guarantee, job: Job, state: PrivacyState) -> None:
         self.guarantee, self._job, self._state = guarantee, job, state

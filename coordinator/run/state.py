@@ -3,7 +3,7 @@
 Each part has one owner. It knows its blobs, and what a rollback or a changed job does to it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from fedstride.common.privacy.accounting import Ledger
 from fedstride.common.storage.blobs import Blob
 from fedstride.coordinator.run.metrics import FinalScores, History, Line, SiteLine
-from fedstride.coordinator.run.scores import Scores
+from fedstride.coordinator.run.scores import BySite, Scores
 from fedstride.proto import federation_pb2 as pb
 
 RECENT_CHECKPOINTS = 5
@@ -24,8 +24,8 @@ class Checkpoint(BaseModel):
     served: Blob | None = None
     """The model, where that is not the global itself, but an average or the point behind it."""
     scores: Scores = Scores()
-    has_leapt: bool = False
-    """Whether its round's moves were wildly longer than any before."""
+    doubt: str = ""
+    """Why its weights look ruined. That counts only if nothing can score it."""
     condemned: str = ""
     """Why the run stopped, if this model is ruined."""
 
@@ -53,6 +53,8 @@ class ModelState(BaseModel):
     """Oldest first. The last is the current global."""
     best: Checkpoint | None = None
     """Kept however old it is. Its model is the one that was scored."""
+    confirmed: Checkpoint | None = None
+    """The best that every site has scored, kept in case a later best is only a sample's luck."""
     steps: list[Delta] = []
     """Those that lead to the current global, as far back as they are smaller than it."""
     residual: Blob | None = None
@@ -66,7 +68,7 @@ class ModelState(BaseModel):
 
     def kept(self) -> list[Checkpoint]:
         """One for each round, oldest first."""
-        by_round = {each.round: each for each in filter(None, [self.best, *self.checkpoints])}
+        by_round = {each.round: each for each in filter(None, self._all())}
         return [by_round[number] for number in sorted(by_round)]
 
     def sound(self) -> list[Checkpoint]:
@@ -87,7 +89,7 @@ class ModelState(BaseModel):
         ]
 
     def set_scores(self, checkpoint: Checkpoint, scores: Scores) -> None:
-        for each in filter(None, [checkpoint, self.best, *self.checkpoints]):
+        for each in filter(None, [checkpoint, *self._all()]):
             if (each.round, each.model) == (checkpoint.round, checkpoint.model):
                 each.scores = scores
 
@@ -96,7 +98,15 @@ class ModelState(BaseModel):
         self.checkpoints = self.kept()
         for checkpoint in self.checkpoints:
             checkpoint.condemned = checkpoint.condemned or reason * (checkpoint.round >= number)
-        self.best = self.best if self.best and self.best.round < number else None
+        self.forget_ranks(lambda each: each.round >= number)
+
+    def forget_ranks(self, is_gone: Callable[[Checkpoint], bool]) -> None:
+        self.best, self.confirmed = (
+            None if each and is_gone(each) else each for each in (self.best, self.confirmed)
+        )
+
+    def _all(self) -> list[Checkpoint | None]:
+        return [self.confirmed, self.best, *self.checkpoints]
 
     def staleness(self) -> str:
         """A warning if model.safetensors is older than the run, or else empty."""
@@ -109,12 +119,12 @@ class ModelState(BaseModel):
 
     def blobs(self) -> Iterator[Blob | None]:
         yield from (self.frozen, self.residual, *(step.difference for step in self.steps))
-        for checkpoint in filter(None, [self.best, *self.checkpoints]):
+        for checkpoint in filter(None, self._all()):
             yield from (checkpoint.blob, checkpoint.served)
 
     def roll_back(self, target: Checkpoint) -> None:
         self.checkpoints = [*(each for each in self.kept() if each.round < target.round), target]
-        self.best = self.best if self.best and self.best.round <= target.round else None
+        self.forget_ranks(lambda each: each.round > target.round)
         self.steps, self.residual = [], None
 
 
@@ -231,13 +241,15 @@ class MetricState(BaseModel):
     ranked_by: str = ""
     """What `plateau` and the best checkpoint were chosen by."""
     plateau: Plateau | None = None
+    train_losses: BySite = {}
+    """Each site's latest, where a target goes by them."""
     unscored: Line | None = None
     """The last round's line, while it waits for the sites' test scores."""
     unscored_sites: dict[str, SiteLine] = {}
     history: History = History()
 
     def roll_back(self, number: int) -> None:
-        self.ranked_by, self.longest_moves = "", {}
+        self.ranked_by, self.longest_moves, self.train_losses = "", {}, {}
         if self.unscored and self.unscored.round > number:
             self.unscored, self.unscored_sites = None, {}
 

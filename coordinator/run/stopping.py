@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from fedstride.common.errors import Halted
-from fedstride.common.job.schema import Stop
+from fedstride.common.job.schema import Job
 from fedstride.coordinator.run.scores import TRAIN_LOSS, Scores, mean
 from fedstride.coordinator.run.state import Checkpoint, Plateau, RunState
 
@@ -30,7 +30,8 @@ class EarlyStop(NamedTuple):
 
 
 class Ranking:
-    def __init__(self, rule: Stop, state: RunState, *, expects_tests: bool) -> None:
+    def __init__(self, job: Job, state: RunState, *, expects_tests: bool) -> None:
+        rule, self._is_sampled = job.stop, job.workers.chosen < job.workers.count
         self._rule, self._expects_tests = rule, expects_tests
         self._state, self._model, self._metrics = state, state.model, state.metrics
 
@@ -53,9 +54,12 @@ class Ranking:
         if not checkpoint.round:
             metrics.untrained = checkpoint.scores
         leading = self.leading()
+        if self._rule.target is not None and checkpoint is self._model.head:
+            metrics.train_losses |= checkpoint.scores.known(TRAIN_LOSS)
         if (ranked_by := f"{[*map(tuple, leading)]} {self._rule.min_change}") != metrics.ranked_by:
             self._model.checkpoints = self._model.kept()
-            self._model.best, metrics.plateau, metrics.ranked_by = None, None, ranked_by
+            self._model.forget_ranks(lambda _: True)
+            metrics.plateau, metrics.ranked_by = None, ranked_by
             for each in self._model.sound():
                 self._rank(each, leading)
         else:
@@ -68,7 +72,9 @@ class Ranking:
         [(key, sign)], best = leading, self._model.best_or_last()
         if key not in head.scores.columns:
             return None
-        value, is_of_sites = head.scores.value(key), key.startswith("test/")
+        value, is_of_sites = head.scores.value(key), self.goes_by_sites()
+        if key == TRAIN_LOSS and self._is_sampled:
+            value = self._train_loss_of_all()
         if rule.target is not None and sign * value >= sign * rule.target:
             reason = f"{rule.metric} is {value:.4g}, and the target was {rule.target:g}"
             return EarlyStop(reason, head, [head] * is_of_sites)
@@ -76,6 +82,9 @@ class Ranking:
             reason = f"{rule.metric} has not improved since round {plateau.round}"
             return EarlyStop(reason, best, [best, head] * is_of_sites)
         return None
+
+    def goes_by_sites(self) -> bool:
+        return any(metric.key.startswith("test/") for metric in self.leading())
 
     def require_metric(self, *, is_over: bool) -> None:
         """Which scores a task gives is known only once it has given some."""
@@ -93,6 +102,13 @@ class Ranking:
             f"It reports: {', '.join(names)}. Set one, and run the same command.",
         )
 
+    def _train_loss_of_all(self) -> float:
+        """The mean of every site's latest; NaN until each has trained."""
+        sites, losses = self._state.members.sites, self._metrics.train_losses
+        if any(member.examples is None for member in sites.values()):
+            return math.nan
+        return mean({name: loss for name, loss in losses.items() if name in sites})
+
     def _awaits_tests(self) -> bool:
         """Whether a site that has not been chosen yet may bring the first test scores."""
         is_unheard = any(each.examples is None for each in self._state.members.sites.values())
@@ -100,17 +116,28 @@ class Ranking:
         return self._expects_tests and is_unheard and not has_tests
 
     def _rank(self, checkpoint: Checkpoint, leading: list[Metric]) -> None:
-        scores, best, plateau = checkpoint.scores, self._model.best, self._metrics.plateau
+        model, scores, plateau = self._model, checkpoint.scores, self._metrics.plateau
         if not (checkpoint.round and leading and math.isfinite(scores.value(leading[0].key))):
             return
-        gains = [metric.gain(scores, best.scores) for metric in leading] if best else []
-        decisive = next(filter(None, gains), 0.0)
-        if not best or decisive > 0 or (decisive == 0 and checkpoint.round >= best.round):
-            is_global = scores.are_of_global and leading[0].key.startswith("test/")
-            self._model.best = checkpoint.model_copy(update={"served": None} if is_global else {})
-            if is_global:
-                self._model.best.scores = scores.only("test", "probe", "train")
+        entry, earlier = self._as_scored(checkpoint), model.best
         if (
+            entry.scores.are_complete
+            and self.goes_by_sites()
+            and _beats(entry, model.confirmed, leading)
+        ):
+            model.confirmed = entry
+        if _beats(entry, model.best, leading):
+            model.best = entry
+        assert model.best
+        if model.best.scores.are_complete and model.confirmed:
+            model.best = model.confirmed
+        if (
+            earlier
+            and not self._rule.min_change
+            and leading[0].gain(model.best.scores, earlier.scores) > 0
+        ):
+            plateau = Plateau(round=model.best.round, scores=model.best.scores)
+        elif (
             not plateau
             or plateau.round == checkpoint.round
             or (
@@ -118,7 +145,24 @@ class Ranking:
                 and leading[0].gain(scores, plateau.scores) > self._rule.min_change
             )
         ):
-            self._metrics.plateau = Plateau(round=checkpoint.round, scores=scores)
+            plateau = Plateau(round=checkpoint.round, scores=scores)
+        self._metrics.plateau = plateau
+
+    def _as_scored(self, checkpoint: Checkpoint) -> Checkpoint:
+        """A copy whose model is the global, if that is what the leading score is of."""
+        if not (checkpoint.scores.are_of_global and self.goes_by_sites()):
+            return checkpoint.model_copy()
+        scores = checkpoint.scores.only("test", "probe", "train")
+        scores.are_complete = len(scores.sites()) >= len(self._state.members.sites)
+        return checkpoint.model_copy(update={"served": None, "scores": scores})
+
+
+def _beats(new: Checkpoint, old: Checkpoint | None, leading: list[Metric]) -> bool:
+    """The first metric that differs decides. Of two alike, the later wins."""
+    if not old:
+        return True
+    decisive = next(filter(None, (metric.gain(new.scores, old.scores) for metric in leading)), 0)
+    return decisive > 0 or (decisive == 0 and new.round >= old.round)
 
 
 _USUAL = [("accuracy", 1), ("loss", -1)]

@@ -76,7 +76,7 @@ class RunStore:
     def verify(self, state: RunState) -> None:
         """Check all that the next round, or the end of the run, will need."""
         model = state.model
-        for checkpoint in filter(None, (model.head, model.best)):
+        for checkpoint in filter(None, (model.head, model.best, model.confirmed)):
             self.verify_checkpoint(checkpoint)
         for what, blob in {
             "the frozen tensors": model.frozen,
@@ -139,7 +139,7 @@ class RunStore:
         files.remove_folder(self.folder.saved)  # only the task can write it for the older round
         self.folder.status.unlink(missing_ok=True)
         model.checkpoints = [each for each in model.checkpoints if self._is_whole(each)]
-        model.best = model.best if model.best and self._is_whole(model.best) else None
+        model.forget_ranks(lambda each: not self._is_whole(each))
         state.roll_back(target)
         self.commit(state)
         model.published, model.published_after = recording.final_scores(state, target), target.round

@@ -16,7 +16,7 @@ from fedstride.coordinator.run.metrics import (
     SiteLines,
 )
 from fedstride.coordinator.run.migration import read_state
-from fedstride.coordinator.run.state import RunState
+from fedstride.coordinator.run.state import Checkpoint, RunState
 from fedstride.coordinator.status import read_status
 from fedstride.report.attendance import Attendance
 
@@ -50,12 +50,14 @@ class Run:
         self.published: FinalScores | None = None
         """The scores of model.safetensors, unless the run has gone on since."""
         self.epsilons: tuple[float | None, float | None] = None, None
+        self._best: Checkpoint | None = None
         finished = 0
         if state.progress.exists() or state.metrics.exists():
             run = read_state(state)
             HistoryFile(state.metrics).verify(run.metrics.history.rounds)
             HistoryFile(state.site_metrics).verify(run.metrics.history.sites)
             self.job, self.has_secret_draw = run.job, _has_secret_draw(run)
+            self._best = run.model.best
             self.epsilons = run.privacy.epsilons()
             if run.model.published_after == run.round:
                 self.published = run.model.published
@@ -74,6 +76,12 @@ class Run:
         if self.published and (value := scores.get(key[1])) is not None and math.isfinite(value):
             return self.published.round, value
         return next(reversed(self.curves[key].items()))
+
+    def best(self, key: Key, sign: int) -> tuple[int, float]:
+        """The best checkpoint's round and score. Rounds that other sites scored may look better."""
+        if self._best and math.isfinite(value := self._best.scores.value("/".join(key))):
+            return self._best.round, value
+        return max(self.curves[key].items(), key=lambda item: sign * item[1])
 
     def values(self, key: Key) -> list[float]:
         at_sites = [score.value for score in self.site_scores.get(key, {}).values()]

@@ -163,3 +163,38 @@ def test_sites_are_pooled_by_the_examples_that_were_scored(fed):
     fed.job("Line", 1, 2, local={"batch_size": 1})
     fed.simulate("--processes=1", f"--set=task={__file__}:Gappy").succeeds()
     assert fed.lines()[0]["test"] == {"dice": (1 + 4 + 4) / 3}
+
+
+def test_status_after_a_kill_is_of_the_last_commit(fed):
+    doomed = fed.job("Bowl", 50, 1).coordinator(setup=die(points.after_commit, 30))
+    fed.workers()
+    assert doomed.wait() < 0
+    status = fed.status()
+    assert (status.round, status.latest.round, status.workers[0].last_counted) == (30, 30, 30)
+
+
+def test_noise_per_example_that_swamps_the_model_is_no_success(fed):
+    fed.job("Net", 3, 2, local={"steps": 5, "lr": 1}, privacy={"per_example.epsilon": 0.05})
+    run = fed.simulate("--processes=1", f"--set=task={__file__}:Wide")
+    run.fails("site-0: the noise of privacy.per_example will swamp", "the noise has swamped it")
+    assert metadata(fed.state / "model.safetensors")["fedstride.round"] == "0"
+
+
+class Wide(fedstride.Task):
+    def model(self):
+        return nn.Linear(100, 2)
+
+    def train_data(self, site):
+        return TensorDataset(inputs := torch.randn(64, 100), (inputs[:, 0] > 0).long())
+
+
+def test_a_batch_sampler_of_a_users_own_gives_the_sites_size():
+    assert Batches(DataLoader(range(99), batch_sampler=[[1, 2], [3]]), 32, CPU).examples == 3
+
+
+def test_the_reports_best_is_the_runs_own(fed):
+    fed.job("TestedBowl", 12, 4, workers={"per_round": 1}, local={"lr": 0.02}).simulate().succeeds()
+    best, losses = fed.status().best, [line["test"]["loss"] for line in fed.lines()]
+    assert losses.index(min(losses)) + 1 != best  # an easy site's
+    fed.command("report", fed.state, "--out", "page.html").succeeds()
+    assert f", at round {best}</small>" in (fed.folder / "page.html").read_text()

@@ -71,6 +71,42 @@ def test_the_best_compares_scores_of_the_same_sites():
     assert World(test=easy_and_hard, workers=SAMPLED, rounds=30).play().state.model.best.round == 30
 
 
+def test_a_samples_luck_does_not_displace_a_best_that_every_site_has_scored():
+    def scores(site, model):  # site 0 likes every later model better, and the others less
+        return {"accuracy": 0.5 + (model / 1000 if site == 0 else -model / 500)}
+
+    world = World(test=scores, rounds=1).play()
+    stop = {"metric": "accuracy", "patience": 3}
+    world.restart(rounds=500, stop=stop, workers={"count": 3, **SAMPLED})
+    assert world.play().published == 1 and any(x.test_sites == ["s0"] for x in world.lines[1:])
+
+
+def test_a_training_loss_meets_its_target_only_over_all_sites():
+    def loss(site, model):
+        return 0.1 if site == 0 else 3 / (1 + model)
+
+    world = World(probe=loss, workers=SAMPLED, stop={"target": 0.2}, rounds=90).play()
+    assert 11 <= world.published < 90  # 3 / 12 at two sites of three
+
+
+def test_a_sample_of_one_does_not_set_the_bar_for_all_sites():
+    first = World(test=easy_and_hard, workers=SAMPLED, rounds=1).play().lines[0].workers
+
+    def scores(site, model):
+        return {"loss": (1 if [f"s{site}"] == first else 50) - model / 100}
+
+    world = World(test=scores, workers=SAMPLED).play()
+    assert (world.published, world.failure) == (10, "")
+
+
+def test_a_site_with_nothing_to_score_is_no_divergence_and_is_not_listed():
+    def scores(site, model):
+        return {"loss": math.nan if site == 1 else 1.0, "count": 1.0}
+
+    world = World(test=scores, workers=SAMPLED).play()
+    assert (world.published, world.scores.sites_by_score) == (10, {"loss": ["s0", "s2"]})
+
+
 def test_patience_is_not_spent_on_samples_that_cannot_be_compared():
     stop = {"metric": "accuracy", "patience": 2}
     world = World(40, test=easy_and_hard, workers=SAMPLED, stop=stop, rounds=19).play()
@@ -146,7 +182,7 @@ def test_the_untrained_model_is_kept_while_nothing_better_is():
     assert world.published == 0 and "the test loss started at 1 and is 30" in world.failure
 
 
-@pytest.mark.parametrize(("accuracy", "is_ruined"), [(0.85, False), (0.3, True)])
+@pytest.mark.parametrize(("accuracy", "is_ruined"), [(0.85, False), (0.75, True), (0.3, True)])
 def test_a_loss_that_grows_while_accuracy_holds_is_no_ruin(accuracy, is_ruined):
     points = [(2.3, 0.1), (0.4, 0.9), (3.0, accuracy)]
 

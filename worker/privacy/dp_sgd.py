@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fedstride.common.errors import SharedError, users_code
 from fedstride.common.job.schema import Guarantee
+from fedstride.common.logs import log
 from fedstride.common.privacy import secure_random
 from fedstride.common.privacy.accounting import calibrate
 from fedstride.common.training.seeding import seed_everything
@@ -50,6 +51,18 @@ class PrivateTrainer(Trainer):
             self._batch_size = min(self._batch_size, self._train.examples)
             rate = self._batch_size / self._train.examples
             self.cost = calibrate(guarantee, rate, rounds * self.steps), self.steps
+            self._warn_of_swamping(self.cost[0].noise, rounds * self.steps * self._site.count)
+
+    def _warn_of_swamping(self, noise: float, steps: int) -> None:
+        """Over all sites' `steps`, noise adds up by its squares, and gradients at best in full."""
+        parameters = self._weights.manifest.moving.parameters
+        if (ratio := noise * (parameters / steps) ** 0.5 / self._batch_size) > 1:
+            log.warning(
+                "%s: the noise of privacy.per_example will swamp the model, at %.2g times all that "
+                "the clipped gradients can add up to. It takes more examples, a smaller model or "
+                "a higher epsilon.",
+                *(self._site.name, ratio),
+            )
 
     def work(self, *arguments: Any, **options: Any) -> pb.Update:
         update = super().work(*arguments, **options)

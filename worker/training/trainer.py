@@ -49,8 +49,8 @@ class Trainer:
         batches = partial(Batches, batch_size=recipe.local.batch_size, device=device)
         seed_everything(recipe.seed, "data", site.index)
         self._data = task.train_data(site)
-        self._train = batches(self._data, shuffle=True, no_lone_example=has_batch_norm)
         test = task.test_data(site)
+        self._train = batches(self._data, shuffle=True, no_lone_example=has_batch_norm)
         self._test = None if test is None else batches(test)
         self.cursor: Cursor | None = None
         """The place in the data, where each round would otherwise repeat the first batches."""

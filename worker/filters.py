@@ -127,6 +127,8 @@ class Charge:
         training = recipe.seed, recipe.options, recipe.local, recipe.algorithm, guarantee
         key = f"{round_}-{_digest(*training)}"
         saved = outbox.find_paid(f"{round_}-*") if outbox else None
+        if outbox and not saved:
+            saved = outbox.find_paid_in_format_1(round_id, work.session.packing.size)
         if outbox and saved and budget.has_paid_for(Blob.of(saved.tensors).digest):
             if not budget.allows(run, guarantee, None):  # a limit was lowered since
                 return None

@@ -117,12 +117,7 @@ def charges(ledger):
     return dict(Ledger.model_validate(ledger).uses)
 
 
-PAID_TWICE = pytest.mark.xfail(
-    reason="the update that the release paid for is made again", raises=AssertionError, strict=True
-)
-
-
-@pytest.mark.parametrize("stop", [pytest.param(AMID_ROUND_3, marks=PAID_TWICE), AFTER_ROUND_3])
+@pytest.mark.parametrize("stop", [AMID_ROUND_3, AFTER_ROUND_3])
 def test_a_sites_ledger_per_example_goes_on_and_each_round_is_paid_for_once(fed, stop):
     interrupt(fed.job("Flat", 4, 2, privacy={"per_example.epsilon": 2}), stop)
     paths = [fed.folder / name / "budget.json" for name in SITES[:2]]

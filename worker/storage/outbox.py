@@ -1,6 +1,7 @@
 """The last update, kept so that sending it again never means training it again."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,6 +50,13 @@ class Outbox:
     def find_paid(self, pattern: str) -> Payload | None:
         """Find an update that was paid for. In the `pattern` of its key, * matches anything."""
         return self._read(_PAID + pattern)
+
+    def find_paid_in_format_1(self, round_id: pb.RoundId, size: int) -> Payload | None:
+        """Format 1 gave a paid update no mark, so it is known by its round. None if compressed."""
+        if not (found := self._read("[0-9a-f]*")) or sum(map(len, found.tensors)) != size:
+            return None
+        place = attrgetter("run", "lineage", "round")
+        return found if place(found.update.round_id) == place(round_id) else None
 
     def put_paid(self, key: str, payload: Payload) -> None:
         self._held = {}

@@ -8,11 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import wait
 
 from fedstride.common.logs import log
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, _SIGNALS)
 _END_SECONDS = 2.5  # for children to end before they are killed
 _callbacks: list[Callable[[], object]] = []
 stopping = threading.Event()
@@ -30,7 +32,12 @@ def exit_on_signals(*, with_parent: bool = False) -> None:
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     for number in _SIGNALS:
         signal.signal(number, lambda *_: None)
-    os.register_at_fork(after_in_child=_reset)
+    # Held back across a fork, or a signal to the child could reach its parent's pipe.
+    os.register_at_fork(
+        before=partial(signal.pthread_sigmask, signal.SIG_BLOCK, _SIGNALS),
+        after_in_parent=_unblock,
+        after_in_child=_reset,
+    )
     parent = multiprocessing.parent_process() if with_parent else None
     watched = [signals, parent.sentinel] if parent else [signals]
     threading.Thread(target=_await_signal, args=(watched,), daemon=True).start()
@@ -52,6 +59,7 @@ def _reset() -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends us
+    _unblock()
 
 
 def _await_signal(watched: list[int]) -> None:

@@ -87,6 +87,13 @@ class Batches:
             return batches
         return ((_move(batch, self._device), count) for batch, count in batches)
 
+    def spread(self, count: int) -> Iterator[Counted]:
+        """So many batches from all over an epoch, since data that is not shuffled may be sorted."""
+        gap = 1 if self.is_shuffled else max(1, len(self) // count)
+        if self.can_skip and gap > 1:
+            return (next(self.counted(index * gap)) for index in range(count))
+        return itertools.islice(self.counted(), 0, count * gap, gap)
+
     def forget(self) -> None:
         """Drop what a DataLoader carries between epochs, which a restart would lose too."""
         if isinstance(loader := self._batches, DataLoader):

@@ -68,3 +68,16 @@ def test_a_bad_metric_is_not_quoted_where_the_coordinator_would_see_it():
     with pytest.raises(FedstrideError, match="one number for each name") as caught:
         evaluate(Chatty(), nn.Identity(), [(None, 1)])
     assert "4711" not in str(caught.value)
+
+
+class Sorted(IterableDataset):
+    def __len__(self):
+        return 9
+
+    def __iter__(self):
+        return iter(NINE)
+
+
+@pytest.mark.parametrize("data", [DataLoader(NINE, 1), Sorted()])
+def test_a_few_batches_of_sorted_data_come_from_all_over_it(data):
+    assert [batch[0].item() for batch, _ in Batches(data, 1, CPU).spread(3)] == [0, 3, 6]

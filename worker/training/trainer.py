@@ -103,7 +103,7 @@ class Trainer:
         """The model's loss on a few training batches, which are the same for every model."""
         self._begin("probe", 0, start, self._train)
         losses, needs_training_mode = Losses(), False
-        for batch, examples in itertools.islice(self._train.counted(), PROBE_BATCHES):
+        for batch, examples in self._train.spread(PROBE_BATCHES):
             if not needs_training_mode:
                 try:
                     with torch.no_grad():

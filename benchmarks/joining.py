@@ -28,7 +28,8 @@ from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.membership import invitations
 from fedstride.launch import processes
 from fedstride.worker.folder import WorkerFolder
-from fedstride.worker.main import Host, work
+from fedstride.worker.main import Membership, work
+from fedstride.worker.training.task_session import Host
 
 LR, ROUNDS = 0.01, 15
 IMAGES, LABELS = torch.zeros(32, 784), torch.zeros(32, dtype=torch.long)
@@ -104,7 +105,7 @@ def script_rounds(width: int, folder: Path) -> list[float]:
 def task_rounds(width: int, folder: Path) -> list[float]:
     invitation = partial(Credential.from_invitation, (folder / "invite").read_text())
     host = Host(f"{__name__}:Timed", folder, device="cpu")
-    work(WorkerFolder(folder / "site"), invitation, host)
+    work(Membership(WorkerFolder(folder / "site"), invitation), host)
     return round_milliseconds()
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fedstride.common.errors import FedstrideError
     from fedstride.common.training.task import Task
     from fedstride.joining.api import join
-    from fedstride.joining.model import save_weights
+    from fedstride.joining.session import save_weights
 
     __version__: str
 
@@ -35,7 +35,7 @@ _HOMES = {
     "join": "fedstride.joining.api:join",
     "partition": "fedstride.partition:",
     "run": "fedstride.api.calls:run",
-    "save_weights": "fedstride.joining.model:save_weights",
+    "save_weights": "fedstride.joining.session:save_weights",
     "simulate": "fedstride.api.calls:simulate",
 }
 

@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fedstride.common.errors import requiring_extra
-from fedstride.joining.callback_loop import CallbackLoop
-from fedstride.joining.loaders import batch_size, length
+from fedstride.joining.callback_loop import CallbackLoop, batch_size, length
 
 with requiring_extra("huggingface"):
     from transformers import (
@@ -53,7 +52,7 @@ class Join(TrainerCallback):
             **self._options,
         )
         self._loop.begin(_callbacks(state).get(_KEY, {}))
-        self._follow(args, state, control)
+        self._update_trainer(args, state, control)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -64,8 +63,8 @@ class Join(TrainerCallback):
             self._loop.report(*map(sum, zip(*self._shares, strict=True)))
             self._shares = []
         self._loop.count_step()
-        self._loop.turn_if_due()
-        self._follow(args, state, control)
+        self._loop.next_round_if_due()
+        self._update_trainer(args, state, control)
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self._index = 0
@@ -75,7 +74,7 @@ class Join(TrainerCallback):
         self._loop.end()
         self._loop, args.load_best_model_at_end = None, self._loads_best
 
-    def _follow(
+    def _update_trainer(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl
     ) -> None:
         """Tells the trainer where the job stands."""

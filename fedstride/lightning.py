@@ -12,8 +12,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from fedstride.common.errors import FedstrideError, requiring_extra
 from fedstride.joining.api import membership_of, planned_rounds
-from fedstride.joining.callback_loop import CallbackLoop
-from fedstride.joining.loaders import batch_size
+from fedstride.joining.callback_loop import CallbackLoop, batch_size
 
 with requiring_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -57,7 +56,7 @@ class Join(Callback):
             trainer.num_training_batches,
             **self._options,
         )
-        with _obeying_sigterm(trainer):
+        with _raising_on_sigterm(trainer):
             self._loop.begin(self._resumed)
         self._resumed = {}
         trainer.should_stop |= not self._loop.round
@@ -84,8 +83,8 @@ class Join(Callback):
             self._step = trainer.global_step
             self._loop.count_step()
         if self._loop.is_due:
-            with _obeying_sigterm(trainer):
-                self._loop.turn_if_due()
+            with _raising_on_sigterm(trainer):
+                self._loop.next_round_if_due()
         trainer.should_stop |= not self._loop.round
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
@@ -121,7 +120,7 @@ def _loaders(trainer: Trainer) -> list[Any]:
 
 
 @contextmanager
-def _obeying_sigterm(trainer: Trainer) -> Iterator[None]:
+def _raising_on_sigterm(trainer: Trainer) -> Iterator[None]:
     """Lightning only notes the signal, and looks after each batch. While we wait, none comes."""
 
     def stop(*given: Any) -> None:

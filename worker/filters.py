@@ -19,8 +19,7 @@ from fedstride.common.tensors.deltas import require_moves
 from fedstride.worker.privacy.policy import Budget, require_still_buffers
 from fedstride.worker.privacy.secure_sum import Masking
 from fedstride.worker.storage.outbox import Outbox, Payload
-from fedstride.worker.training.session import Session
-from fedstride.worker.training.update import Make, Refused, UpdateFilter, Work
+from fedstride.worker.training.session import Make, Refused, Session, UpdateFilter, Work
 
 
 def filters_for(
@@ -110,7 +109,7 @@ class Charge:
     validate: Validate
 
     def __call__(self, work: Work, make: Make) -> Payload:
-        cost = work.session.cost
+        cost = work.session.trainer.cost
         payload = self._paid(work, make, cost) if cost and work.assignment.train else make()
         epsilon = self.budget.epsilon(work.assignment.round_id.run, self.guarantee.delta)
         if not payload:

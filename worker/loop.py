@@ -21,8 +21,7 @@ from fedstride.worker.storage.outbox import Outbox, Upload
 from fedstride.worker.storage.store import InputFiles
 from fedstride.worker.stride import Unstable
 from fedstride.worker.training.hooks import Inputs
-from fedstride.worker.training.session import Session, read_recipe
-from fedstride.worker.training.update import Work, make_update
+from fedstride.worker.training.session import Session, Work, make_update, read_recipe
 
 
 class Worker:
@@ -48,9 +47,9 @@ class Worker:
         With `wants_result`, the session's last work is to load the published model.
         """
         # A coordinator that has told us so is gone for good, unless its job was extended.
-        patience = DEFAULT_LEASE if self._state.done.exists() and not stay else None
-        while directive := self.link.directives.take(patience):
-            patience = None
+        timeout = DEFAULT_LEASE if self._state.done.exists() and not stay else None
+        while directive := self.link.directives.take(timeout):
+            timeout = None
             if not directive.message.HasField("end"):
                 self._state.done.unlink(missing_ok=True)
                 with suppress(Withdrawn):

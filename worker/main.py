@@ -3,16 +3,13 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from fedstride.common import allocator, shutdown
+from fedstride.common import shutdown
 from fedstride.common.errors import FedstrideError, Halted, SharedError
-from fedstride.common.loading import import_algorithm
 from fedstride.common.site import Site
-from fedstride.common.training.devices import use_device
-from fedstride.common.training.loading import find_task
 from fedstride.common.transport.address import Address
 from fedstride.common.transport.credentials import Credential
 from fedstride.proto import federation_pb2 as pb
@@ -24,55 +21,39 @@ from fedstride.worker.rpc.link import Link
 from fedstride.worker.rpc.transfers import Transfers
 from fedstride.worker.storage.store import GlobalStore
 from fedstride.worker.training.session import Session
-from fedstride.worker.training.task_session import TaskSession
+from fedstride.worker.training.task_session import Host, TaskSession
 
 
-@dataclass(frozen=True)
-class Host:
-    """What the site's owner chooses. The coordinator has no say in any of it."""
+class Membership(NamedTuple):
+    """How a site reaches its federation, and what its owner requires of it."""
 
-    task: str
-    folder: Path
-    """Where a relative task file is."""
-    data: Path | None = None
+    state: WorkerFolder
+    invitation: Callable[[], Credential | None]
     coordinator: Address | None = None
-    device: str = "auto"
-    turn: int = 0
-    threads: int | None = None
-    stay: bool = False
-    algorithm: str | None = None
-    """Where a user's own algorithm is."""
     policy: SitePolicy = NO_POLICY
 
 
-def work(state: WorkerFolder, invitation: Callable[[], Credential | None], host: Host) -> None:
-    if host.data and not host.data.exists():
-        raise FedstrideError(f"The data {host.data} does not exist.")
-    allocator.reuse_freed_buffers()
-    device = use_device(host.device, host.threads, host.turn)
-    task_class = find_task(host.task, host.folder)
-    if host.algorithm:
-        import_algorithm(host.algorithm, host.folder)
+def work(membership: Membership, host: Host, data: Path | None = None, stay: bool = False) -> None:
+    if data and not data.exists():
+        raise FedstrideError(f"The data {data} does not exist.")
+    task_class, device = host.prepare()
 
     def open_session(run_info: pb.RunInfo) -> Session:
         session, site = TaskSession(run_info, task_class, device), run_info.site
-        session.take_site(Site(site.name, host.data, site.index, site.count))
+        session.take_site(Site(site.name, data, site.index, site.count))
         return session
 
-    with open_worker(state, invitation, host.coordinator, host.policy, open_session) as worker:
+    with open_worker(membership, open_session) as worker:
         shutdown.on_signal(partial(worker.link.close, "it was stopped"))
-        worker.serve(stay=host.stay)
+        worker.serve(stay=stay)
 
 
 @contextmanager
 def open_worker(
-    state: WorkerFolder,
-    invitation: Callable[[], Credential | None],
-    coordinator: Address | None,
-    policy: SitePolicy,
-    open_session: Callable[[pb.RunInfo], Session],
+    membership: Membership, open_session: Callable[[pb.RunInfo], Session]
 ) -> Iterator[Worker]:
     """Enrol and start to connect. It changes nothing in the process, so a script can host it."""
+    state, invitation, coordinator, policy = membership
     state.create()
     with state.locked():
         identity = Identity(state, invitation, coordinator)

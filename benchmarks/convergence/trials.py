@@ -16,7 +16,10 @@ from typing import Any, TypeVar
 from fedstride.common.errors import Halted
 from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
-from fedstride.simulator.launch import Resources, open_simulation
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.launch import Launch
+from fedstride.monitor.watching import Monitors
+from fedstride.simulator.simulation import open_simulation
 
 KEPT = Path("build/convergence")
 SEEDS, TUNING_SEED = (0, 1, 2), 100
@@ -97,12 +100,16 @@ def on_every_core(function: Callable[..., Result], cases: Iterable[tuple]) -> di
         return dict(zip(cases, pool.starmap(function, cases, chunksize=1), strict=True))
 
 
+def _on_one_core(job: Job, state: str) -> Launch:
+    return Launch(job, Path(), CoordinatorFolder(Path(state)), "cpu", 1, Monitors())
+
+
 def _run(job: Job, metric: str, suffices: Callable[[Curve], bool]) -> Curve:
     log.setLevel(logging.ERROR)
-    curve, resources = Curve(), Resources("cpu", threads=1, processes=1)
+    curve = Curve()
     with (
         tempfile.TemporaryDirectory() as state,
-        open_simulation(job, Path(), Path(state), resources) as simulation,
+        open_simulation(_on_one_core(job, state), runners=1, ray=None) as simulation,
         suppress(Halted),
     ):
         for _ in simulation.rounds():

@@ -25,7 +25,7 @@ _STARTUP_SECONDS = 5
 def status(state: "CoordinatorFolder", as_json: bool, watch: bool) -> None:
     """Show the round, each worker, and what the round waits for."""
     from fedstride.coordinator.status import read_status
-    from fedstride.monitor.display import follow, print_status
+    from fedstride.monitor.watching import follow, print_status
 
     if watch:
         follow(state, as_json=as_json)

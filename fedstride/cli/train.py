@@ -1,9 +1,10 @@
-"""Commands that train: run, simulate and coordinator."""
+"""Commands that train: run, simulate, coordinator and worker."""
 
+import math
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import click
 
@@ -11,27 +12,11 @@ from fedstride.cli import options
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.common.transport.address import Address
-
-if TYPE_CHECKING:
-    from fedstride.common.job.schema import Job
-    from fedstride.coordinator.folder import CoordinatorFolder
-    from fedstride.monitor.watching import Monitors
-
-
-class Launch(NamedTuple):
-    """What every command that trains is given."""
-
-    job: "Job"
-    folder: Path
-    """Where the job's files are."""
-    state: "CoordinatorFolder"
-    device: str
-    threads: int | None
-    monitors: "Monitors"
+from fedstride.launch import Launch
 
 
 def _training(train: Callable[..., None]) -> click.Command:
-    """Makes a command of `train`, with the arguments that all three share."""
+    """Makes a command of `train`, with the arguments that run, simulate and coordinator share."""
 
     @click.command()
     @click.argument("job_file", metavar="JOB", type=options.PATH)
@@ -70,7 +55,7 @@ def run(launch: Launch) -> None:
     """Run a job's coordinator and workers on this host."""
     from fedstride.launch.local import run_locally
 
-    run_locally(*launch)
+    run_locally(launch)
 
 
 @_training
@@ -82,12 +67,9 @@ def run(launch: Launch) -> None:
 @options.option("--ray", metavar="ADDRESS", help="Train on this Ray cluster, as in auto.")
 def simulate(launch: Launch, processes: int | None, ray: str | None) -> None:
     """Run a job with no network, for many sites. The result is that of `run`."""
-    from fedstride.monitor.watching import watching
-    from fedstride.simulator.launch import Resources, simulate_job
+    from fedstride.simulator.simulation import simulate_job
 
-    job, folder, state, device, threads, monitors = launch
-    resources = Resources(device, threads, processes, ray)
-    simulate_job(job, folder, state.path, resources, watching(state, monitors))
+    simulate_job(launch, processes, ray)
 
 
 @_training
@@ -138,4 +120,66 @@ def coordinator(
         serve(job, folder, state, host, watch)
 
 
-COMMANDS = [run, simulate, coordinator]
+@click.command()
+@options.option("--task", metavar="FILE:CLASS", required=True, help="The task that this site runs.")
+@options.state
+@options.option(
+    "--invite",
+    type=options.PATH,
+    metavar="FILE",
+    help="The file that holds the invitation, or - for standard input. Needed once.",
+)
+@options.option("--data", type=options.PATH, help="Given to the task as site.data.")
+@options.option("--algorithm", metavar="FILE:CLASS", help="The job's algorithm, if it is your own.")
+@options.address("--coordinator", help="Connect here, not to the invitation's address.")
+@options.option(
+    "--require-secure-aggregation",
+    is_flag=True,
+    help="Refuse a job that would see this site's update.",
+)
+@options.option(
+    "--require-epsilon",
+    type=click.FloatRange(0.01, 1000),
+    help="Refuse a job without per-example privacy this strong, and spend no more over all jobs.",
+)
+@options.option(
+    "--require-delta",
+    type=click.FloatRange(1e-15, 1, max_open=True),
+    default=1e-5,
+    help="The delta that goes with --require-epsilon.",
+)
+@options.option("--stay", is_flag=True, help="When the job ends, wait for the next.")
+@options.device
+@options.threads
+def worker(
+    state: Path,
+    invite: Path | None,
+    data: Path | None,
+    coordinator: Address | None,
+    require_secure_aggregation: bool,
+    require_epsilon: float | None,
+    require_delta: float,
+    stay: bool,
+    **host: Any,
+) -> None:
+    """Join a federation, or rejoin it."""
+    from fedstride.common.job.schema import Guarantee
+    from fedstride.worker.folder import WorkerFolder
+    from fedstride.worker.main import Membership, work
+    from fedstride.worker.privacy.policy import SitePolicy
+    from fedstride.worker.rpc.identity import read_invitation
+    from fedstride.worker.training.task_session import Host
+
+    given = click.get_current_context().get_parameter_source("require_delta")
+    if require_epsilon is None and given != click.core.ParameterSource.DEFAULT:
+        raise click.UsageError("--require-delta does nothing without --require-epsilon.")
+    if math.isnan((require_epsilon or 0) + require_delta):  # which is within any range of click's
+        raise click.UsageError("--require-epsilon and --require-delta take numbers, not nan.")
+    limit = Guarantee(epsilon=require_epsilon, delta=require_delta) if require_epsilon else None
+    policy = SitePolicy(require_secure_aggregation, limit)
+    invitation = partial(read_invitation, invite)
+    membership = Membership(WorkerFolder(state), invitation, coordinator, policy)
+    work(membership, Host(folder=Path(), **host), data, stay)
+
+
+COMMANDS = [run, simulate, coordinator, worker]

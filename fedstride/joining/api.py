@@ -13,14 +13,11 @@ from torch.optim import Optimizer
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.transport.address import Address
-from fedstride.joining.follower import follow
-from fedstride.joining.leader import Membership, lead
-from fedstride.joining.ranks import Ranks
-from fedstride.joining.round import Round
-from fedstride.joining.script import Evaluate, Script
-from fedstride.joining.worker_thread import WorkerThread
+from fedstride.joining.leader import WorkerThread, lead
+from fedstride.joining.ranks import Ranks, follow
+from fedstride.joining.script import Evaluate, Round, Script
 from fedstride.worker.folder import WorkerFolder
-from fedstride.worker.main import open_worker
+from fedstride.worker.main import Membership, open_worker
 from fedstride.worker.privacy.policy import SitePolicy
 from fedstride.worker.rpc.channel import DEFAULT_LEASE
 from fedstride.worker.rpc.identity import read_invitation
@@ -85,9 +82,9 @@ def start(script: Script, membership: Membership) -> Generator[Round, None, None
 
 def planned_rounds(membership: Membership) -> int:
     """Asks the coordinator for the job's rounds, and takes no part. 1 once the job is over."""
-    patience = DEFAULT_LEASE if membership.state.done.exists() else None
-    with open_worker(*membership, WorkerThread(nn.Module()).open_session) as worker:
-        directive = worker.link.directives.take(patience)
+    timeout = DEFAULT_LEASE if membership.state.done.exists() else None
+    with open_worker(membership, WorkerThread(nn.Module()).open_session) as worker:
+        directive = worker.link.directives.take(timeout)
     if directive and not directive.run_info.rounds:
         raise FedstrideError(
             "This coordinator does not say how many rounds the job has. Upgrade it, or set the "
@@ -121,7 +118,7 @@ def _path(name: str) -> Path:
 
 
 @atexit.register
-def _leave() -> None:
+def _close_loops() -> None:
     """Close the loop while the worker's threads still run, so that the coordinator is told."""
     for loop in list(_loops.values()):
         if not loop.gi_running:  # type: ignore[attr-defined]

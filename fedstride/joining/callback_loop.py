@@ -1,19 +1,22 @@
-"""`join` for a trainer that owns the loop, and only calls back."""
+"""`join` for a trainer that owns the loop, and only calls back.
 
-from collections.abc import Callable, Mapping, Sequence
+It counts the examples in the trainer's loader, through Accelerate's and Lightning's wrappers.
+"""
+
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
 
 from torch import Tensor, nn
+from torch import distributed as dist
 from torch.optim import Optimizer
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.common.storage.blobs import Blob
 from fedstride.joining.api import membership_of, start
-from fedstride.joining.loaders import examples_drawn
-from fedstride.joining.model import weights_of
-from fedstride.joining.round import Round
-from fedstride.joining.script import Evaluate, Script
+from fedstride.joining.script import Evaluate, Round, Script
+from fedstride.joining.session import weights_of
 
 
 class CallbackLoop:
@@ -51,11 +54,11 @@ class CallbackLoop:
     def begin(self, progress: Mapping[str, Any]) -> None:
         """Waits for the first round. If a checkpoint's `progress` is of that round, goes on."""
         restore = _snapshot(self._model) if progress.get("steps") else None
-        self._turn()
+        self._next_round()
         if restore and self.round and progress["start"] == self._start:
             restore()
             self._taken = self._script.hooks.taken = progress["steps"]
-            self.turn_if_due()
+            self.next_round_if_due()
 
     @property
     def progress(self) -> dict[str, Any]:
@@ -75,9 +78,9 @@ class CallbackLoop:
         if not self.round:  # a trainer may not stop the moment that it is asked to
             self._restore_final()
 
-    def turn_if_due(self) -> None:
+    def next_round_if_due(self) -> None:
         if self.is_due:
-            self._turn()
+            self._next_round()
 
     def leave(self) -> None:
         self._rounds.close()
@@ -91,7 +94,7 @@ class CallbackLoop:
                 self.round.number,
             )
 
-    def _turn(self) -> None:
+    def _next_round(self) -> None:
         self.round, self._taken = next(self._rounds, None), 0
         if self.round:  # the seed stands for the site and the round, and the bytes for the global
             weights = weights_of(self._model)
@@ -112,3 +115,45 @@ def _snapshot(model: nn.Module) -> Callable[[], None]:
         weights.load(weights.manifest.moving, saved)
 
     return restore
+
+
+def length(data: Any) -> int | None:
+    """The length, or None for a stream, whose loader has a `__len__` that raises."""
+    try:
+        return len(data)
+    except TypeError:
+        return None
+
+
+def examples_drawn(loader: Any) -> int | None:
+    """What all the ranks of this site draw in an epoch, but no more than there are to draw from."""
+    dataset = getattr(loader, "dataset", None)
+    if (held := length(dataset)) is None or isinstance(dataset, IterableDataset):
+        return held
+    batches, shards = _batch_sampler(loader)
+    sampler = getattr(batches, "sampler", None) if batches is not None else loader.sampler
+    if isinstance(sampler, DistributedSampler):  # it pads the ranks' shares to one length
+        held = min(held, length(sampler.dataset) or 0)
+    if isinstance(sampler, Sized):
+        drawn = len(sampler)
+    else:
+        drawn = sum(map(len, batches)) if length(batches) else held
+    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return min(held, drawn * ranks // shards)
+
+
+def batch_size(loader: Any, index: int) -> int | None:
+    """The examples in that batch of an epoch; None if only the batch itself can tell."""
+    batches, shards = _batch_sampler(loader)
+    if type(batches) is not BatchSampler or not (drawn := length(batches.sampler)):
+        return None
+    size = batches.batch_size  # Accelerate fills a shard's last batch
+    return size if shards > 1 else min(size, drawn - index % len(batches) * size)
+
+
+def _batch_sampler(loader: Any) -> tuple[Any, int]:
+    """The one that was made for the loader, and among how many ranks Accelerate deals it out."""
+    batches = getattr(loader, "batch_sampler", None)
+    if batches is None and isinstance(getattr(loader, "sampler", None), BatchSampler):
+        batches = loader.sampler
+    return getattr(batches, "batch_sampler", batches), getattr(batches, "num_processes", 1)

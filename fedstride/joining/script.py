@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, SupportsIndex, TypeAlias
 
 import torch
@@ -14,13 +15,36 @@ from fedstride.common.seeds import derive
 from fedstride.common.site import Site
 from fedstride.common.storage.blobs import map_file
 from fedstride.joining.hooks import StepHooks
-from fedstride.joining.model import weights_of
-from fedstride.joining.ranks import Ranks
-from fedstride.joining.round import Round
-from fedstride.joining.session import RoundWork
+from fedstride.joining.session import RoundWork, weights_of
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.training.trainer import Losses
 
 Evaluate: TypeAlias = Callable[[Any], Mapping[str, Tensor | float]]
+Agree: TypeAlias = Callable[[int], int]
+"""Gives every rank the number that rank 0 passed."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """What the body of a script's loop is given."""
+
+    number: int
+    """From 1. It may skip rounds that this site is not chosen for, or repeat one."""
+    site: Site
+    seed: int
+    """Derived from the job's seed, the round and the site. Seeding with it is up to the script."""
+    lr: float
+    """The job's local.lr, for a script that wants to follow it."""
+    options: dict[str, Any]
+    is_withdrawn: Callable[[], bool] = field(repr=False)
+    """Whether the round has gone on without this site. Every rank must ask, or none."""
+    losses: Losses = field(default_factory=Losses, repr=False)
+
+    def report(self, loss: Tensor | float, examples: int = 1) -> None:
+        """A batch's mean training loss. The round's is their mean, weighted by `examples`."""
+        if not isinstance(loss, Tensor):
+            loss = torch.tensor(loss, dtype=torch.float64, device="cpu")
+        self.losses.add(loss, examples)
 
 
 class Script:
@@ -44,7 +68,7 @@ class Script:
             self._test_examples = _count("test_examples", test_examples, least=0)
         self._has_warned = False
 
-    def run_round(self, work: RoundWork, ranks: Ranks) -> Generator[Round, None, pb.Update]:
+    def run_round(self, work: RoundWork, agree: Agree) -> Generator[Round, None, pb.Update]:
         """Score, and yield a Round to train. The model is left with the update, or the global."""
         assignment, weights = work.assignment, work.session.weights
         update = pb.Update(round_id=assignment.round_id, manifest_digest=weights.manifest.digest)
@@ -56,7 +80,7 @@ class Script:
             weights.load(weights.manifest.moving, map_file(work.inputs.start))
         if assignment.train and self._examples:
             # Rank 0's, since ranks with different betas would drift apart.
-            steps, round_ = ranks.agree(self._steps), _round(work, ranks)
+            steps, round_ = agree(self._steps), _round(work, agree)
             work.session.hooks.begin(assignment, work.inputs, steps)
             self.hooks.begin(work.session.hooks, steps)
             yield round_
@@ -82,7 +106,7 @@ class Script:
         )
 
 
-def _round(work: RoundWork, ranks: Ranks) -> Round:
+def _round(work: RoundWork, agree: Agree) -> Round:
     recipe, site = work.session.recipe, work.session.run_info.site
     number = work.assignment.round_id.round
     return Round(
@@ -91,7 +115,7 @@ def _round(work: RoundWork, ranks: Ranks) -> Round:
         seed=derive(recipe.seed, "train", number, site.index),
         lr=recipe.local.lr,
         options=recipe.options,
-        is_withdrawn=lambda: bool(ranks.agree(work.is_withdrawn())),
+        is_withdrawn=lambda: bool(agree(work.is_withdrawn())),
     )
 
 

@@ -13,7 +13,9 @@ from fedstride.common.job.reading import read_job
 from fedstride.common.logs import plain
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.metrics import HistoryReader, Line
+from fedstride.launch import Launch
 from fedstride.launch.local import run_locally
+from fedstride.monitor.watching import Monitors
 
 JOB = Path(__file__).parents[1] / "tasks" / "digits.toml"
 ALGORITHMS = {"stride": "stride", "fedavg": "FedAvg"}
@@ -34,7 +36,7 @@ def compare(folder: Path | None, settings: Sequence[str], device: str) -> None:
     for name, job in jobs.items():
         console.print(f"Training with {ALGORITHMS[name]}: a coordinator and {count} workers...")
         state = CoordinatorFolder(folder / name)
-        run_locally(job, JOB.parent, state, device, None, quiet=True)
+        run_locally(Launch(job, JOB.parent, state, device, None, Monitors()), quiet=True)
         lines = HistoryReader(state.metrics, Line)
         curves[name] = [line.holdout["accuracy"] or 0 for line in lines]
 

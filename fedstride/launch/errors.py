@@ -12,7 +12,7 @@ from fedstride.common.logs import is_json, log, plain
 
 
 @contextmanager
-def reporting_errors(speaker: str = "") -> Iterator[None]:
+def reporting_errors(process: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -25,7 +25,7 @@ def reporting_errors(speaker: str = "") -> Iterator[None]:
                 "%s", describe(error), extra={"fields": {"traceback": trace} if trace else {}}
             )
         else:
-            last = f"{speaker}: " * bool(speaker) + f"error: {describe(error)}"
+            last = f"{process}: " * bool(process) + f"error: {describe(error)}"
             sys.stderr.write("".join(plain(line) + "\n" for line in [*trace.splitlines(), last]))
         sys.exit(1)
 

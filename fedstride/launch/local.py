@@ -8,29 +8,20 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from fedstride.common.errors import FedstrideError, Halted
-from fedstride.common.job.schema import Job
 from fedstride.common.transport.address import Address
 from fedstride.common.transport.credentials import Credential
 from fedstride.coordinator import server
-from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.membership import invitations
 from fedstride.coordinator.status import Status
-from fedstride.launch import processes
-from fedstride.monitor.watching import NO_MONITORS, Monitors, watching
-from fedstride.worker import main
+from fedstride.launch import Launch, processes
+from fedstride.monitor.watching import watching
 from fedstride.worker.folder import WorkerFolder
+from fedstride.worker.main import Membership, work
+from fedstride.worker.training.task_session import Host
 
 
-def run_locally(
-    job: Job,
-    folder: Path,
-    state: CoordinatorFolder,
-    device: str,
-    threads: int | None,
-    monitors: Monitors = NO_MONITORS,
-    *,
-    quiet: bool = False,
-) -> None:
+def run_locally(launch: Launch, *, quiet: bool = False) -> None:
+    job, folder, state, device, threads, _ = launch
     job.require_task("run")
     count, path = job.workers.count, state.path
     data = job.workers.data_paths(folder)
@@ -44,44 +35,26 @@ def run_locally(
     host = server.Host(Address("127.0.0.1", 0), device=device, threads=threads)
     with processes.ending_children():
         level = logging.WARNING if quiet else logging.INFO
-        coordinator = processes.start(
-            "", level, partial(_coordinate, job, folder, state, host, monitors, notify)
-        )
+        coordinator = processes.start("", level, partial(_coordinate, launch, host, notify))
         workers = []
         if serving in wait([serving, coordinator.sentinel]):
             known = invitations.recorded_address(state)
             assert known
             address = Address.parse(known.advertised)
             for index in range(count):
-                site = main.Host(
-                    job.task,
-                    folder,
-                    data[index] if data else None,
-                    address,
-                    device,
-                    index,
-                    threads,
-                    algorithm=job.algorithm.name,
-                )
                 name = f"site-{index}"
                 own = WorkerFolder(path / "workers" / name)
                 # Invited here, in order, since that order gives each site its index.
                 line = "" if own.identity.exists() else invitations.invite(state, name, address, 24)
-                workers.append(
-                    processes.start(name, logging.WARNING, partial(_work, own, line, site))
-                )
+                site = Membership(own, partial(Credential.from_invitation, line), address)
+                site_host = Host(job.task, folder, device, threads, job.algorithm.name, index)
+                body = partial(_work, site, site_host, data[index] if data else None)
+                workers.append(processes.start(name, logging.WARNING, body))
         _wait_for_end(coordinator, workers)
 
 
-def _coordinate(
-    job: Job,
-    folder: Path,
-    state: CoordinatorFolder,
-    host: server.Host,
-    monitors: Monitors,
-    notify: Connection,
-) -> None:
-    with watching(state, monitors) as show:
+def _coordinate(launch: Launch, host: server.Host, notify: Connection) -> None:
+    with watching(launch.state, launch.monitors) as show:
 
         def watch(status: Status) -> None:
             if not notify.closed:
@@ -89,12 +62,12 @@ def _coordinate(
                 notify.close()
             show(status)
 
-        server.serve(job, folder, state, host, watch)
+        server.serve(launch.job, launch.folder, launch.state, host, watch)
 
 
-def _work(state: WorkerFolder, invitation: str, host: main.Host) -> None:
+def _work(membership: Membership, host: Host, data: Path | None) -> None:
     with suppress(Halted):  # the coordinator says why
-        main.work(state, partial(Credential.from_invitation, invitation), host)
+        work(membership, host, data)
 
 
 def _wait_for_end(coordinator: BaseProcess, workers: list[BaseProcess]) -> None:

@@ -1,27 +1,39 @@
-"""The one callback through which a run reaches the terminal, TensorBoard and Prometheus."""
+"""Shows a run on a terminal, and passes it on to TensorBoard and Prometheus.
 
+Names and reasons are shown as text, never as markup.
+"""
+
+import logging
 import os
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple, TypeVar
 
-from fedstride.common.errors import describe
-from fedstride.common.logs import log
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from fedstride.common import shutdown
+from fedstride.common.errors import FedstrideError, describe
+from fedstride.common.logs import log, plain
 from fedstride.common.transport.address import Address
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.metrics import HistoryReader, Line
-from fedstride.coordinator.status import Status
-from fedstride.monitor.display import live_progress
+from fedstride.coordinator.status import Status, WorkerStatus, read_status
 
-News = TypeVar("News")
+Value = TypeVar("Value")
+_LIVE_WORKERS = 12
+_INTERVAL = 0.5  # seconds between looks, under `status --watch`
 
 
 class Monitors(NamedTuple):
     tensorboard: bool = False
     prometheus: Address | None = None
-
-
-NO_MONITORS = Monitors()
 
 
 @contextmanager
@@ -62,15 +74,15 @@ def watching(state: CoordinatorFolder, monitors: Monitors) -> Iterator[Callable[
         yield watch
 
 
-def _until_it_fails(name: str, monitor: Callable[[News], None]) -> Callable[[News], None]:
+def _until_it_fails(name: str, monitor: Callable[[Value], None]) -> Callable[[Value], None]:
     """A monitor that fails is named once, and is not called again."""
     has_failed = False
 
-    def guarded(news: News) -> None:
+    def guarded(value: Value) -> None:
         nonlocal has_failed
         try:
             if not has_failed:
-                monitor(news)
+                monitor(value)
         except Exception as error:
             has_failed = True
             log.warning("the run goes on without %s: %s", name, describe(error))
@@ -82,3 +94,92 @@ def _discard_closed_stderr() -> None:
     """Discards stderr if its terminal has closed, so that no last write fails a finished run."""
     if not os.isatty(2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+def print_status(status: Status) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    kept = ", ".join(map(str, status.checkpoints))
+    for line in (
+        _headline(status),
+        *_details(status),
+        f"checkpoints of rounds {kept}; the best is {status.best}" * bool(kept),
+        status.error,
+        status.stale_model,
+    ):
+        if line:
+            console.print(Text(plain(line)), soft_wrap=True)
+    if status.workers:
+        console.print(_table(status.workers))
+
+
+@contextmanager
+def live_progress(*, stderr: bool = True) -> Iterator[Callable[[Status], None]]:
+    """Yields what draws a status under the log lines. It draws only on a terminal."""
+    if not (sys.stderr if stderr else sys.stdout).isatty():
+        yield lambda status: None
+        return
+    console = Console(stderr=stderr, highlight=False)
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        shutdown.on_signal(live.stop)
+        yield lambda status: live.update(_panel(status), refresh=True)
+
+
+def _headline(status: Status) -> str:
+    return f"{status.state}: {status.round} of {status.rounds or '?'} rounds finished"
+
+
+def _details(status: Status) -> list[str]:
+    latest = [f"round {status.latest.round}: {status.latest.summary()}"] if status.latest else []
+    early_end = [f"stopped early: {status.early_end}"] if status.early_end else []
+    return [*latest, *early_end, status.waiting_for]
+
+
+def _panel(status: Status) -> RenderableType:
+    bar = Table.grid(padding=(0, 2))
+    bar.add_row(
+        Text(f"round {status.round}/{status.rounds or '?'}", "bold"),
+        ProgressBar(status.rounds, status.round, width=40),
+        status.state,
+    )
+    hidden = len(status.workers) - _LIVE_WORKERS
+    return Group(
+        Text(),
+        bar,
+        *(Text(plain(line), no_wrap=True, overflow="ellipsis") for line in _details(status)),
+        *([_table(status.workers[:_LIVE_WORKERS])] if status.workers else []),
+        Text(f"and {hidden} more" * (hidden > 0), "dim"),
+    )
+
+
+def _table(workers: list[WorkerStatus]) -> Table:
+    table = Table("worker", "examples", "last counted", "state", box=None, pad_edge=False)
+    for worker in workers:
+        cells = worker.name, worker.examples, worker.last_counted, worker.state
+        table.add_row(*(Text("-" if cell is None else plain(str(cell))) for cell in cells))
+    return table
+
+
+def follow(state: CoordinatorFolder, *, as_json: bool) -> None:
+    shutdown.on_signal(partial(log.setLevel, logging.ERROR))  # Ctrl-C here stops no run
+    if sys.stdout.isatty() and not as_json:
+        with live_progress(stderr=False) as show:
+            for status in _changes(state):
+                show(status)
+        print_status(status)
+    else:
+        shown = ""
+        for status in _changes(state):
+            text = plain("; ".join(filter(None, [_headline(status), *_details(status)])))
+            if (line := status.model_dump_json() if as_json else text) != shown:
+                print(shown := line, flush=True)
+    if status.state == "failed":
+        raise FedstrideError(f"The run failed: {status.error}")
+
+
+def _changes(state: CoordinatorFolder) -> Iterator[Status]:
+    """Each new status until the run ends. A stopped run may yet be started again."""
+    yield (last := read_status(state))
+    while last.state not in ("done", "failed"):
+        time.sleep(_INTERVAL)
+        if (status := read_status(state)) != last:
+            yield (last := status)

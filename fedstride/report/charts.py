@@ -52,7 +52,8 @@ class Axis:
 
 def value_axis(values: Iterable[float], *, is_percent: bool) -> Axis:
     """An axis for these values. It is logarithmic where a diverged run would flatten the others."""
-    low, high = _extent(values)
+    bounded = [min(_LARGEST, max(-_LARGEST, value)) for value in values]
+    low, high = min(bounded), max(bounded)
     if not is_percent and 0 < low < high / _LOGARITHMIC_FROM:
         low, high = math.log10(low), math.log10(high)
         powers = _multiples(max(1, _step(high - low)), low, high)
@@ -75,11 +76,6 @@ def cost_axis(most: float, unit: float = 1, least_step: float = 0) -> Axis:
     most = most or unit
     marks = _multiples(max(least_step, _step(most / unit)), 0, most / unit)
     return Axis(0, most, {mark * unit: f"{mark:,.10g}" for mark in marks})
-
-
-def _extent(values: Iterable[float]) -> tuple[float, float]:
-    bounded = [min(_LARGEST, max(-_LARGEST, value)) for value in values]
-    return min(bounded), max(bounded)
 
 
 def _step(span: float) -> float:

@@ -9,7 +9,8 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 
 from fedstride.launch import processes
-from fedstride.simulator.site_runner import Answer, RunnerConfig, SiteRunner, SiteWork
+from fedstride.simulator.site_runner import Answer, SiteRunner, SiteWork
+from fedstride.worker.training.task_session import Host
 
 
 class Pool(ABC):
@@ -51,11 +52,11 @@ class InlinePool(Pool):
 
     size = 1
 
-    def __init__(self, config: RunnerConfig) -> None:
-        self._config = config
+    def __init__(self, host: Host) -> None:
+        self._host = host
 
     def open_session(self, run_info: bytes) -> None:
-        self._runner = SiteRunner(self._config, 0, run_info)
+        self._runner = SiteRunner(self._host, run_info)
 
     def send(self, runner: int, work: SiteWork) -> None:
         self._answer = self._runner.run(work)
@@ -67,21 +68,22 @@ class InlinePool(Pool):
 class ProcessPool(Pool):
     """A process for each runner. Make it before this process computes anything."""
 
-    def __init__(self, config: RunnerConfig, size: int) -> None:
+    def __init__(self, host: Host, size: int) -> None:
         self.size, self._pipes, self._processes = size, [], []
         for turn in range(size):
             ours, theirs = processes.CONTEXT.Pipe()
-            body = partial(_serve, config, turn, theirs)
+            body = partial(_serve, host._replace(turn=turn), theirs)
             self._processes.append(processes.start(f"process {turn}", logging.WARNING, body))
             self._pipes.append(ours)
             theirs.close()
 
     def open_session(self, run_info: bytes) -> None:
         for runner in range(self.size):
-            self._tell(runner, run_info)
+            self.send(runner, run_info)
 
-    def send(self, runner: int, work: SiteWork) -> None:
-        self._tell(runner, work)
+    def send(self, runner: int, work: SiteWork | bytes) -> None:
+        with self._reporting_failure(runner):
+            self._pipes[runner].send(work)
 
     def receive(self) -> tuple[int, Answer]:
         # With a timeout: the DataLoader processes of a killed runner hold its pipe open.
@@ -93,10 +95,6 @@ class ProcessPool(Pool):
         with self._reporting_failure(runner):
             return runner, self._pipes[runner].recv()
 
-    def _tell(self, runner: int, message: object) -> None:
-        with self._reporting_failure(runner):
-            self._pipes[runner].send(message)
-
     @contextmanager
     def _reporting_failure(self, runner: int) -> Iterator[None]:
         try:
@@ -106,7 +104,7 @@ class ProcessPool(Pool):
             processes.follow_failure(self._processes[runner])
 
 
-def _serve(config: RunnerConfig, turn: int, pipe: Connection) -> None:
-    runner = SiteRunner(config, turn, pipe.recv())
+def _serve(host: Host, pipe: Connection) -> None:
+    runner = SiteRunner(host, pipe.recv())
     while True:
         pipe.send(runner.run(pipe.recv()))

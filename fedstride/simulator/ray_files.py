@@ -23,7 +23,7 @@ def stage(folder: Path, target: Path, state: Path) -> None:
         for path in sorted(source.iterdir()):
             if path.resolve() == state.resolve() or path.name == "__pycache__":
                 continue
-            if path.name != ".rayignore" and _stays(path):
+            if path.name != ".rayignore" and _is_withheld(path):
                 withheld.append(str(path.relative_to(folder)))
             elif path.is_file():
                 (copy / path.name).symlink_to(path)
@@ -36,7 +36,7 @@ def stage(folder: Path, target: Path, state: Path) -> None:
         log.info("not sent to Ray: %s", listing(withheld, most=20))
 
 
-def _stays(path: Path) -> bool:
+def _is_withheld(path: Path) -> bool:
     """Whether it is a dot file, state folder, virtual environment, invitation or private key."""
     if path.name.startswith(".") or path.suffix == ".invite":
         return True

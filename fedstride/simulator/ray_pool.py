@@ -15,7 +15,8 @@ from fedstride.common.storage import files
 from fedstride.common.storage.blobs import save
 from fedstride.simulator.pool import Pool
 from fedstride.simulator.ray_files import stage
-from fedstride.simulator.site_runner import Answer, RunnerConfig, SiteRunner, SiteWork
+from fedstride.simulator.site_runner import Answer, SiteRunner, SiteWork
+from fedstride.worker.training.task_session import Host
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 with requiring_extra("ray"):
@@ -26,9 +27,9 @@ RESTARTS = 3  # of each runner; running a site's round again gives the same answ
 
 
 class RayPool(Pool, AbstractContextManager["RayPool"]):
-    def __init__(self, config: RunnerConfig, state: Path, address: str, most: int) -> None:
-        self._folder = config.folder.resolve()
-        self._config = replace(config, folder=Path())  # each runner starts in a copy of it
+    def __init__(self, host: Host, state: Path, address: str, most: int) -> None:
+        self._folder = host.folder.resolve()
+        self._host = host._replace(folder=Path())  # each runner starts in a copy of it
         self._upload = tempfile.TemporaryDirectory(prefix="fedstride-")
         stage(self._folder, Path(self._upload.name), state)
         shipped = {"working_dir": self._upload.name}
@@ -37,10 +38,10 @@ class RayPool(Pool, AbstractContextManager["RayPool"]):
         except (OSError, ValueError, RuntimeError, RayError) as error:
             raise FedstrideError(f"Cannot use the Ray cluster at {address}: {error}") from None
         has = ray.cluster_resources()
-        self._gpus = int(config.device != "cpu" and "GPU" in has)
-        room = int(has["GPU"] if self._gpus else has.get("CPU", 0) // config.threads)
+        self._gpus = int(host.device != "cpu" and "GPU" in has)
+        room = int(has["GPU"] if self._gpus else has.get("CPU", 0) // (host.threads or 1))
         if not room:
-            raise FedstrideError(f"The Ray cluster has fewer than {config.threads} CPU(s) in all.")
+            raise FedstrideError(f"The Ray cluster has fewer than {host.threads} CPU(s) in all.")
         self.size = min(most, room)
         self._pending: dict[Any, tuple[int, SiteWork]] = {}
         self._stored: dict[Path, Any] = {}
@@ -52,13 +53,13 @@ class RayPool(Pool, AbstractContextManager["RayPool"]):
     def open_session(self, run_info: bytes) -> None:
         remote: Any = ray.remote(_RemoteRunner)
         kind = remote.options(
-            num_cpus=self._config.threads,
+            num_cpus=self._host.threads,
             num_gpus=self._gpus,
             max_restarts=RESTARTS,
             max_task_retries=RESTARTS,
             scheduling_strategy="SPREAD",
         )
-        self._runners = [kind.remote(self._config, run_info) for _ in range(self.size)]
+        self._runners = [kind.remote(self._host, run_info) for _ in range(self.size)]
         log.info("training on Ray, in %d process(es)", self.size)
 
     def run(self, work_items: Sequence[SiteWork]) -> Iterator[tuple[SiteWork, Answer]]:
@@ -105,8 +106,8 @@ def _files(work: SiteWork) -> list[Path]:
 class _RemoteRunner:
     """Gives a runner the files that it expects, in a scratch folder of its own node."""
 
-    def __init__(self, config: RunnerConfig, run_info: bytes) -> None:
-        self._config, self._run_info = config, run_info
+    def __init__(self, host: Host, run_info: bytes) -> None:
+        self._host, self._run_info = host, run_info
         self._runner: SiteRunner | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="fedstride-")
 
@@ -114,7 +115,7 @@ class _RemoteRunner:
         self, work: SiteWork, stored: dict[str, Any]
     ) -> tuple[Answer, bytes | None, list[bytes]]:
         # Made here, where Ray reports a failure as the task's own.
-        self._runner = self._runner or SiteRunner(self._config, 0, self._run_info)
+        self._runner = self._runner or SiteRunner(self._host, self._run_info)
         given, made = (files.make_folder(Path(self._scratch.name, each)) for each in ("in", "out"))
         files.keep_only(given, set(stored))
         for name, reference in stored.items():

@@ -1,21 +1,101 @@
-"""Drives a run with simulated sites, which are always up and never late."""
+"""Puts a simulation together, and drives its run with sites that are always up and never late."""
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import FedstrideError, describe, users_code
+from fedstride.common.job.schema import Job
+from fedstride.common.loading import import_algorithm
+from fedstride.common.logs import log
 from fedstride.common.site import Site
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, map_file
+from fedstride.common.training.devices import DeviceChoice
+from fedstride.common.training.loading import find_task
 from fedstride.coordinator.rounds.round import Wait
+from fedstride.coordinator.rounds.scheduler import TICK
 from fedstride.coordinator.run.actions import AddNoise, Aggregate, Notify, Spooled, Withdraw
 from fedstride.coordinator.run.executor import Executor
 from fedstride.coordinator.run.state import Member
+from fedstride.coordinator.status import State
+from fedstride.coordinator.status_writer import snapshot
+from fedstride.launch import Launch, processes
+from fedstride.monitor.watching import watching
 from fedstride.proto import federation_pb2 as pb
-from fedstride.simulator.pool import Pool
+from fedstride.simulator.pool import InlinePool, Pool, ProcessPool
 from fedstride.simulator.site_runner import Answer, SiteWork
+from fedstride.worker.algorithms import imported_algorithm
 from fedstride.worker.storage.store import find_inputs
+from fedstride.worker.training.task_session import Host
+
+
+def simulate_job(launch: Launch, runners: int | None, ray: str | None) -> None:
+    state, monitors, due = launch.state, launch.monitors, 0.0
+    # The monitors start after the runners, since they may start threads.
+    with open_simulation(launch, runners, ray) as simulation, watching(state, monitors) as watch:
+
+        def report(stage: State, error: str = "") -> None:
+            status = snapshot(simulation.run, stage, error)
+            files.write_record(state.status, status, durable=False)
+            watch(status)
+
+        report("running")
+        try:
+            for _ in simulation.rounds():
+                if time.monotonic() > due:
+                    report("running")
+                    due = time.monotonic() + TICK
+        except (Exception, SystemExit) as error:
+            with suppress(OSError):  # the failure may be of this very disk
+                why = "A site failed." if isinstance(error, SystemExit) else describe(error)
+                report("failed", why)
+            raise
+        report("done")
+    log.info("done: the model is %s", state.model)
+
+
+@contextmanager
+def open_simulation(launch: Launch, runners: int | None, ray: str | None) -> Iterator["Simulation"]:
+    """`runners` is how many sites train at once, and `ray` is the address of a cluster."""
+    job, folder, state, device, threads, _ = launch
+    job.require_task("simulate")
+    data = job.workers.data_paths(folder)
+    state.create()
+    with state.locked():
+        state.claim(simulated=True)
+        threads = threads or processes.threads_each(job.workers)
+        host = Host(job.task, folder, device, threads, job.algorithm.name)
+        size = min(job.workers.chosen, runners or job.workers.chosen)
+        if size > 1 and not (runners or ray):  # one runner for each GPU
+            gpus = processes.usable_gpus(DeviceChoice(device.lower()))
+            size = min(size, gpus or max(1, processes.cores() // threads))
+        with _open_pool(host, size, state.path, ray) as pool:
+            anchored = _is_anchored(job, folder)
+            executor = Executor(job, folder, state, device, threads, keeps_anchors=anchored)
+            yield Simulation(executor, pool, data)
+
+
+@users_code()
+def _is_anchored(job: Job, folder: Path) -> bool:
+    find_task(job.task, folder)  # whose file may be what imports the algorithm
+    import_algorithm(job.algorithm.name, folder)
+    return imported_algorithm(job.algorithm)().anchored
+
+
+@contextmanager
+def _open_pool(host: Host, size: int, state: Path, ray: str | None) -> Iterator[Pool]:
+    if ray:
+        from fedstride.simulator.ray_pool import RayPool
+
+        with RayPool(host, state, ray, size) as pool:
+            yield pool
+    elif size == 1:
+        yield InlinePool(host)
+    else:
+        with processes.ending_children():
+            yield ProcessPool(host, size)
 
 
 class Simulation:

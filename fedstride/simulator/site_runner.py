@@ -2,42 +2,31 @@
 
 import time
 from collections import OrderedDict
-from dataclasses import astuple, dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedstride.common import allocator
-from fedstride.common.loading import import_algorithm
+from torch.nn import Parameter
+
 from fedstride.common.privacy.accounting import Ledger
 from fedstride.common.site import Site
 from fedstride.common.storage.blobs import rechunk, save
 from fedstride.common.storage.partial_file import SpareFiles
 from fedstride.common.tensors.compression import Codec
 from fedstride.common.tensors.deltas import Lengths
-from fedstride.common.training.devices import use_device
-from fedstride.common.training.loading import find_task
 from fedstride.coordinator.aggregation.spool import Defect, SpoolWriter
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.filters import filters_for
 from fedstride.worker.privacy.policy import SimulatedBudget
 from fedstride.worker.training.hooks import Inputs
-from fedstride.worker.training.task_session import TaskSession
+from fedstride.worker.training.session import Work, make_update
+from fedstride.worker.training.task_session import Host, TaskSession
 from fedstride.worker.training.trainer import Trainer
-from fedstride.worker.training.update import Work, make_update
 
 SITES_IN_MEMORY = 1000  # the data of the others is loaded again when they are chosen
-
-
-@dataclass(frozen=True)
-class RunnerConfig:
-    """All that a runner needs before it knows the run."""
-
-    task: str
-    algorithm: str
-    folder: Path
-    device: str
-    threads: int
 
 
 class SiteWork(NamedTuple):
@@ -65,25 +54,28 @@ class Answer(NamedTuple):
     ledger: Ledger
 
 
+class _SiteState(NamedTuple):
+    """What a site would keep in a process of its own."""
+
+    task_attributes: dict[str, Any]
+    requires_grad: list[tuple[Parameter, bool]]
+    trainer: Trainer | None
+
+
 class SiteRunner:
-    def __init__(self, config: RunnerConfig, turn: int, run_info: bytes) -> None:
-        allocator.reuse_freed_buffers()
-        device = use_device(config.device, config.threads, turn)
-        task_class = find_task(config.task, config.folder)
-        import_algorithm(config.algorithm, config.folder)
-        self._session = TaskSession(pb.RunInfo.FromString(run_info), task_class, device)
-        self._pristine = vars(self._session.task)
-        self._sites: OrderedDict[int, tuple[dict[str, Any], Trainer]] = OrderedDict()
+    def __init__(self, host: Host, run_info: bytes) -> None:
+        session = self._session = TaskSession(pb.RunInfo.FromString(run_info), *host.prepare())
+        self._new_site = _SiteState(vars(session.task), _requires_grad(session), None)
+        self._sites: OrderedDict[int, _SiteState] = OrderedDict()
 
     def run(self, work: SiteWork) -> Answer:
         session, began = self._session, time.monotonic()
         if not session.has_frozen:
             session.load_frozen(work.frozen)
-        self._switch_to(work.site)
         assignment = pb.Assignment.FromString(work.assignment)
         budget = SimulatedBudget(assignment.round_id.run, work.ledger)
         local = Work(session, assignment, lambda: work.inputs, partial(save, work.store))
-        with session.own_freezing():
+        with self._switched_to(work.site):
             first, tensors = make_update(local, filters_for(session, budget))
         defect = move = None
         if tensors:
@@ -107,15 +99,23 @@ class SiteRunner:
         seconds = time.monotonic() - began
         return Answer(first.SerializeToString(), defect, move, seconds, budget.ledger)
 
-    def _switch_to(self, site: Site) -> None:
-        """Give the task this site's own attributes, as it would have in a process of its own."""
-        session = self._session
-        if site.index in self._sites:
-            self._sites.move_to_end(site.index)
-            session.task.__dict__, session.trainer = self._sites[site.index]
-            return
+    @contextmanager
+    def _switched_to(self, site: Site) -> Iterator[None]:
+        """Give the shared task and model this site's own attributes and frozen parameters."""
+        session, own = self._session, self._sites.pop(site.index, self._new_site)
         if len(self._sites) == SITES_IN_MEMORY:
             self._sites.popitem(last=False)
-        session.task.__dict__ = dict(self._pristine)
-        session.take_site(site)
-        self._sites[site.index] = vars(session.task), session.trainer
+        session.task.__dict__ = own.task_attributes if own.trainer else dict(own.task_attributes)
+        for parameter, flag in own.requires_grad:
+            parameter.requires_grad = flag
+        if own.trainer:
+            session.trainer = own.trainer
+        else:
+            session.take_site(site)
+        yield
+        attributes = vars(session.task)
+        self._sites[site.index] = _SiteState(attributes, _requires_grad(session), session.trainer)
+
+
+def _requires_grad(session: TaskSession) -> list[tuple[Parameter, bool]]:
+    return [(each, each.requires_grad) for each in session.weights.model.parameters()]

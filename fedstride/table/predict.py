@@ -20,10 +20,10 @@ from fedstride.common.storage import files
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.status import stale_model
 from fedstride.table.examples import encode
-from fedstride.table.model import Network, label_scale, stored_schema
 from fedstride.table.reading.numbers import is_number, to_number
 from fedstride.table.reading.rows import Rows, read_rows
 from fedstride.table.schema import Schema
+from fedstride.table.task import Network, label_scale, stored_schema
 
 _BATCH = 4096
 _DIGITS = 6  # float32 holds no more

@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subse
 
 import fedstride
 from fedstride.common.errors import FedstrideError
-from fedstride.joining.loaders import examples_drawn
+from fedstride.joining.callback_loop import examples_drawn
 from tests.support.federation import free_port
 from tests.support.scripts import CLIMB, Point, climber, site, start, wait_while_held, weights_job
 

@@ -21,6 +21,7 @@ from fedstride.common.training.devices import DeviceChoice
 from fedstride.common.training.weights import Weights
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.hooks import Inputs
+from fedstride.worker.training.session import Work
 from fedstride.worker.training.task_session import TaskSession
 
 
@@ -59,7 +60,7 @@ def step(tmp_path, monkeypatch):
         session = TaskSession(run_info, task, DeviceChoice("cpu"))
         session.take_site(Site("a", data, 0, 1))
         assignment = pb.Assignment(round_id=pb.RoundId(round=1), train=True, evaluate=evaluate)
-        payload = session.train(assignment, Inputs(tmp_path / "start"), None, lambda: None)
+        payload = session.train(Work(session, assignment, lambda: Inputs(tmp_path / "start"), None))
         assert not payload.update.defect
         weights.load(weights.manifest.moving, memoryview(bytearray(b"".join(payload.tensors))))
         return {name: before[name] - each for name, each in weights.model.state_dict().items()}

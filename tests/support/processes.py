@@ -18,7 +18,7 @@ _CONTEXT.set_forkserver_preload(
         "torch._dynamo",
         "fedstride.launch.local",
         "fedstride.coordinator.rpc.service",
-        "fedstride.simulator.launch",
+        "fedstride.simulator.simulation",
         "dp_accounting",
         "fedstride.worker.privacy.dp_sgd",
         "tests.support.points",

@@ -19,7 +19,7 @@ PRELOADED = [
     "fedstride.cli",
     "fedstride.local",
     "fedstride.coordinator.service",
-    "fedstride.simulator.launch",
+    "fedstride.simulator.simulation",
     "fedstride.worker.private_training",
 ]
 

@@ -33,8 +33,8 @@ from fedstride.worker.training.trainer import Trainer
 class PrivateTrainer(Trainer):
     _changed_buffer = ""
 
-    def protect(self, guarantee: Guarantee, rounds: int) -> None:
-        """Spread the budget over so many rounds."""
+    def spread_budget(self, guarantee: Guarantee, rounds: int) -> None:
+        """Choose the noise that makes the budget last for so many rounds."""
         self._guarantee, self._batch_size = guarantee, self._recipe.local.batch_size
         self._dataset, self._collate, self.cursor = self._data, None, None
         self._test = None  # no score may leave, and scoring could leave its traces in the model
@@ -51,9 +51,11 @@ class PrivateTrainer(Trainer):
             self._batch_size = min(self._batch_size, self._train.examples)
             rate = self._batch_size / self._train.examples
             self.cost = calibrate(guarantee, rate, rounds * self.steps), self.steps
-            self._warn_of_swamping(self.cost[0].noise, rounds * self.steps * self._site.count)
+            self._warn_if_noise_dominates(
+                self.cost[0].noise, rounds * self.steps * self._site.count
+            )
 
-    def _warn_of_swamping(self, noise: float, steps: int) -> None:
+    def _warn_if_noise_dominates(self, noise: float, steps: int) -> None:
         """Over all sites' `steps`, noise adds up by its squares, and gradients at best in full."""
         parameters = self._weights.manifest.moving.parameters
         if (ratio := noise * (parameters / steps) ** 0.5 / self._batch_size) > 1:

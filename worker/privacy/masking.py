@@ -41,7 +41,8 @@ class Masker:
         if self.peers is not None:
             _require(peers == self.peers, "it was shown two lists of peers")
             return self._sealed
-        indices, own = [peer.index for peer in peers.peers], self._as_peer()
+        indices = [peer.index for peer in peers.peers]
+        own = pb.Peer(index=self._index, examples=self._examples, keys=self.keys)
         _require(own in peers.peers and len(set(indices)) == len(indices), "its peers are wrong")
         # At half or less, two groups could each be asked for one kind of share.
         _require(peers.threshold > max(1, len(indices) // 2), "the threshold is too low")
@@ -93,9 +94,6 @@ class Masker:
                 for index, both in self._held.items()
             }
         )
-
-    def _as_peer(self) -> pb.Peer:
-        return pb.Peer(index=self._index, examples=self._examples, keys=self.keys)
 
     def _cipher(self, peer: pb.Peer) -> AESGCM:
         try:

@@ -22,10 +22,6 @@ class SitePolicy:
     per_example: Guarantee | None = None
     """The limit on all jobs of this state folder together."""
 
-    @classmethod
-    def of(cls, secure_aggregation: bool, epsilon: float | None, delta: float) -> "SitePolicy":
-        return cls(secure_aggregation, Guarantee(epsilon=epsilon, delta=delta) if epsilon else None)
-
     def check(self, offered: Privacy) -> None:
         if self.secure_aggregation and not offered.secure_aggregation:
             raise SharedError(

@@ -15,7 +15,7 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.privacy.masking import Masker, Unsafe
 from fedstride.worker.storage.outbox import Payload, Upload
 from fedstride.worker.storage.store import GlobalStore
-from fedstride.worker.training.update import Make, Work
+from fedstride.worker.training.session import Make, Work
 
 _SIZE = 16  # bytes of a subject's hash, and then of its survivors'
 _ROUNDING = 1e-3  # of a move's length: updates that are closer count as the same
@@ -84,7 +84,7 @@ class Masking:
         first = self._store.find(work.save(opened.tensors), Blob.from_proto(work.assignment.start))
         assert first
         opened = Payload(opened.update, [map_file(first)])
-        again = work.train(f"{round_id.run} {work.session.run_info.site.index}")
+        again = work.session.train(work, f"{round_id.run} {work.session.run_info.site.index}")
         if not again.tensors:
             return again
         apart = lengths(work.session.packing, first, again.tensors)["trainable"]

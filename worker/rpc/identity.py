@@ -29,8 +29,7 @@ from fedstride.common.transport.credentials import (
 from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
 from fedstride.worker.folder import WorkerFolder
-from fedstride.worker.rpc.channel import PermanentErrors, open_channel, pause_after
-from fedstride.worker.rpc.diagnosis import Diagnosis
+from fedstride.worker.rpc.channel import Diagnosis, PermanentErrors, open_channel, pause_after
 
 
 class _Record(BaseModel):

@@ -14,8 +14,13 @@ from fedstride.common.job.conflicts import WORKER_FEATURES
 from fedstride.common.logs import log
 from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
-from fedstride.worker.rpc.channel import DEFAULT_LEASE, PermanentErrors, open_channel, pause_after
-from fedstride.worker.rpc.diagnosis import Diagnosis
+from fedstride.worker.rpc.channel import (
+    DEFAULT_LEASE,
+    Diagnosis,
+    PermanentErrors,
+    open_channel,
+    pause_after,
+)
 from fedstride.worker.rpc.directives import Directives
 from fedstride.worker.rpc.identity import Identity
 
@@ -84,17 +89,14 @@ class Link:
                         self._lease = message.run_info.lease_seconds
                         break  # to connect again, with pings to suit it
                     else:
-                        self._take_run_info(message.run_info)
+                        self._run_info = message.run_info
+                        log.info("connected as %s", message.run_info.site.name)
+                        outgoing.put(self._heartbeat())
         except grpc.RpcError as error:
             return error
         finally:
             outgoing.put(None)
         return None
-
-    def _take_run_info(self, run_info: pb.RunInfo) -> None:
-        self._run_info = run_info
-        log.info("connected as %s", run_info.site.name)
-        self._outgoing.put(self._heartbeat())
 
     def _handle_error(self, error: grpc.RpcError, diagnosis: Diagnosis | None) -> None:
         """Deal with the stream's error, and raise if trying again is pointless."""

@@ -32,6 +32,7 @@ class _Stub:
     """The generated stub's two transfer methods, with chunks that are framed by hand."""
 
     def __init__(self, channel: grpc.Channel) -> None:
+        self.channel = channel
         self.Download = channel.unary_stream(
             f"/{SERVICE}/Download", pb.DownloadRequest.SerializeToString, reader(pb.DownloadPart)
         )
@@ -45,7 +46,6 @@ class Transfers:
 
     def __init__(self, identity: Identity, store: GlobalStore) -> None:
         self._identity, self.store = identity, store
-        self._channel: grpc.Channel | None = None
         self._stub: _Stub | None = None
 
     def download(self, blob: Blob, directive: Directive) -> Path:
@@ -73,9 +73,9 @@ class Transfers:
         return verdict
 
     def close(self) -> None:
-        if self._channel:
-            self._channel.close()
-        self._channel = self._stub = None
+        if self._stub:
+            self._stub.channel.close()
+        self._stub = None
 
     def _offer(self, upload: Upload, directive: Directive, stub: _Stub) -> pb.Verdict:
         grants: queue.SimpleQueue[int | None] = queue.SimpleQueue()
@@ -100,10 +100,9 @@ class Transfers:
         permanent, failures = PermanentErrors(call), 0
         while True:
             if not self._stub:
-                # On a slow link a ping waits behind the chunks, so each failure buys patience.
-                patience = directive.run_info.lease_seconds * 2 ** min(failures, 4)
-                self._channel = open_channel(self._identity.credential, patience)
-                self._stub = _Stub(self._channel)
+                # On a slow link a ping waits behind the chunks, so each failure lengthens its wait.
+                lease = directive.run_info.lease_seconds * 2 ** min(failures, 4)
+                self._stub = _Stub(open_channel(self._identity.credential, lease))
             try:
                 return attempt(self._stub)
             except (grpc.RpcError, _Truncated) as error:

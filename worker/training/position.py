@@ -50,7 +50,7 @@ class Cursor:
         return self._batches.counted(self._taken) if self._batches.can_skip else self._stream()
 
     def _stream(self) -> Iterator[Counted]:
-        generators = _Generators(derive(self._seed, self._epoch))
+        generators = Generators(derive(self._seed, self._epoch))
         with generators.in_use():
             self._batches.forget()
             batches = self._batches.counted(self._taken)
@@ -66,7 +66,7 @@ def no_batch() -> FedstrideError:
     return FedstrideError("The task's training data has a length, but gave no batch.")
 
 
-class _Generators:
+class Generators:
     """Another state for each of Python's, numpy's and torch's global generators."""
 
     def __init__(self, seed: int) -> None:

@@ -1,8 +1,11 @@
-"""A model that is made ready for one run, and trains its assignments."""
+"""A model that is made ready for one run. It makes each update by training, inside filters."""
 
+import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Protocol
+from typing import TypeAlias
 
 from pydantic import ValidationError
 
@@ -12,15 +15,21 @@ from fedstride.common.job.wire import from_table
 from fedstride.common.privacy.accounting import Mechanism
 from fedstride.common.privacy.fixed_point import FixedPoint
 from fedstride.common.storage.blobs import Blob, Bytes, map_file
+from fedstride.common.tensors.deltas import lengths
+from fedstride.common.tensors.sums import Sums
 from fedstride.common.training.weights import Weights
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.algorithms import imported_algorithm
 from fedstride.worker.rpc.directives import Withdrawn
-from fedstride.worker.storage.outbox import Payload
-from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs
+from fedstride.worker.storage.outbox import Payload, Upload
+from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs, sums_of
 
 
-class LocalTrainer(Protocol):
+class LocalTrainer(ABC):
+    cost: tuple[Mechanism, int] | None = None
+    """What each update spends of the site's own privacy budget."""
+
+    @abstractmethod
     def work(
         self, assignment: pb.Assignment, inputs: Inputs, hooks: AlgorithmHooks, check: Check
     ) -> pb.Update: ...
@@ -45,27 +54,16 @@ class Session:
         algorithm = imported_algorithm(self.recipe.algorithm)
         self.hooks = AlgorithmHooks(self.weights, algorithm, self.recipe.local.lr)
 
-    @property
-    def cost(self) -> tuple[Mechanism, int] | None:
-        """What each update spends of the site's own privacy budget."""
-        return None
-
     def load_frozen(self, path: Path) -> None:
         self.weights.load(self.weights.manifest.frozen, map_file(path))
         self.has_frozen = True
 
-    def train(
-        self,
-        assignment: pb.Assignment,
-        inputs: Inputs,
-        save: Callable[[Iterable[Bytes]], Blob],
-        check: Check,
-        extra_seed: str = "",
-    ) -> Payload:
+    def train(self, work: "Work", extra_seed: str = "") -> Payload:
         """Score, then train. The tensors may be the model's memory, valid until the next call."""
+        assignment, inputs = work.assignment, work.inputs
         self.hooks.extra_seed = extra_seed
         try:
-            update = self.trainer.work(assignment, inputs, self.hooks, check)
+            update = self.trainer.work(assignment, inputs, self.hooks, work.check)
         except Withdrawn:
             self.weights.refresh()
             raise
@@ -79,7 +77,7 @@ class Session:
         self._has_trained = True
         for name, pieces in self._site_state().items():
             if pieces:
-                update.state[name].CopyFrom(save(pieces).to_proto())
+                update.state[name].CopyFrom(work.save(pieces).to_proto())
         update.lost_memory = "memory" in assignment.anchor.state.keys() - inputs.state.keys()
         return Payload(update, [*self.weights.pack(self.packing), *self.hooks.sums])
 
@@ -101,3 +99,58 @@ def read_recipe(run_info: pb.RunInfo) -> Recipe:
             f"This worker does not understand the job's {key}. Give it the coordinator's version "
             "of fedstride."
         ) from None
+
+
+class Work:
+    """One assignment at its site. `save` stores what the site carries to its next round."""
+
+    def __init__(
+        self,
+        session: Session,
+        assignment: pb.Assignment,
+        find_inputs: Callable[[], Inputs],
+        save: Callable[[Iterable[Bytes]], Blob],
+        check: Check = lambda: None,
+    ) -> None:
+        self.session, self.assignment = session, copy.copy(assignment)
+        self._find_inputs, self.save, self.check = find_inputs, save, check
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return self._find_inputs()
+
+    @property
+    def sums(self) -> Sums:
+        return sums_of(self.assignment)
+
+    def length(self, trained: Payload) -> float:
+        """How far the trainable parameters moved."""
+        return lengths(self.session.packing, self.inputs.start, trained.tensors)["trainable"]
+
+
+Make: TypeAlias = Callable[[], Payload]
+UpdateFilter: TypeAlias = Callable[[Work, Make], Payload]
+"""Changes the update that `make` gives, which is that of the filters before it in the list.
+
+A filter that has an update already need not call `make`, and then nothing is trained.
+"""
+
+
+class Refused(Exception):
+    """Raised by a filter, when the site must not train."""
+
+    def __init__(self, reason: str, epsilon: float = 0) -> None:
+        self.refusal = pb.Refusal(reason=reason, epsilon=epsilon)
+
+
+def make_update(work: Work, filters: Iterable[UpdateFilter]) -> Upload:
+    make: Make = partial(work.session.train, work)
+    for each in filters:
+        make = partial(each, work, make)
+    try:
+        update, tensors = make()
+    except Refused as refused:
+        refused.refusal.round_id.CopyFrom(work.assignment.round_id)
+        return Upload(pb.UploadPart(refusal=refused.refusal))
+    update.round_id.CopyFrom(work.assignment.round_id)  # a saved one may be of an earlier attempt
+    return Upload(pb.UploadPart(update=update), tensors)

@@ -1,27 +1,47 @@
 """A session whose model and training are a task's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from weakref import WeakKeyDictionary
+from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor, nn
-from torch.nn import Parameter
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedstride.common import allocator
 from fedstride.common.errors import SharedError
-from fedstride.common.privacy.accounting import Mechanism
+from fedstride.common.loading import import_algorithm
 from fedstride.common.site import Site
 from fedstride.common.storage.blobs import Bytes
 from fedstride.common.tensors.manifest import Manifest
-from fedstride.common.training.devices import DeviceChoice
-from fedstride.common.training.loading import build
+from fedstride.common.training.devices import DeviceChoice, use_device
+from fedstride.common.training.loading import build, find_task
 from fedstride.common.training.task import Task
 from fedstride.common.training.weights import Weights, move
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.session import Session, read_recipe
 from fedstride.worker.training.trainer import Trainer
 
-_Flags = list[tuple[Parameter, bool]]  # each parameter, with its requires_grad
+
+class Host(NamedTuple):
+    """Which code trains here, and on what. The coordinator has no say in any of it."""
+
+    task: str
+    folder: Path
+    """Where a relative task file is."""
+    device: str = "auto"
+    threads: int | None = None
+    algorithm: str | None = None
+    """Where a user's own algorithm is."""
+    turn: int = 0
+    """This process's place among those that share the host's accelerators."""
+
+    def prepare(self) -> tuple[type[Task], DeviceChoice]:
+        """Set this process up for training, and import the task and the algorithm."""
+        allocator.reuse_freed_buffers()
+        device = use_device(self.device, self.threads, self.turn)
+        task_class = find_task(self.task, self.folder)
+        if self.algorithm:
+            import_algorithm(self.algorithm, self.folder)
+        return task_class, device
 
 
 class TaskSession(Session):
@@ -41,43 +61,20 @@ class TaskSession(Session):
         weights.manifest = expected
         self._has_batch_norm = allow_lone_examples(model)
         super().__init__(run_info, weights)
-        self._first_flags = self._flags_now()
-        self._flags: WeakKeyDictionary[Trainer, _Flags] = WeakKeyDictionary()
-
-    @contextmanager
-    def own_freezing(self) -> Iterator[None]:
-        """Give this site its own frozen parameters, in a model that simulated sites share."""
-        _set_flags(self._flags[self.trainer])
-        yield
-        self._flags[self.trainer] = self._flags_now()
 
     def take_site(self, site: Site) -> None:
-        _set_flags(self._first_flags)
         parts = self.task, self.weights, self.recipe, site, self._device, self._has_batch_norm
         if guarantee := self.recipe.privacy.per_example:
             from fedstride.worker.privacy.dp_sgd import PrivateTrainer
 
             self.trainer = PrivateTrainer(*parts)
-            self.trainer.protect(guarantee, self.run_info.rounds)
+            self.trainer.spread_budget(guarantee, self.run_info.rounds)
         else:
             self.trainer = Trainer(*parts)
-        self._flags[self.trainer] = self._flags_now()
-
-    @property
-    def cost(self) -> tuple[Mechanism, int] | None:
-        return self.trainer.cost
 
     def _site_state(self) -> dict[str, list[Bytes]]:
         cursor = self.trainer.cursor
         return super()._site_state() | {"position": [cursor.position()] if cursor else []}
-
-    def _flags_now(self) -> _Flags:
-        return [(each, each.requires_grad) for each in self.weights.model.parameters()]
-
-
-def _set_flags(flags: _Flags) -> None:
-    for parameter, flag in flags:
-        parameter.requires_grad = flag
 
 
 def _unfrozen(own: Manifest, job: Manifest) -> Manifest:

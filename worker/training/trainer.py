@@ -14,7 +14,6 @@ from torch import Tensor
 from fedstride.common.errors import users_code
 from fedstride.common.job.schema import Recipe
 from fedstride.common.logs import log
-from fedstride.common.privacy.accounting import Mechanism
 from fedstride.common.seeds import derive
 from fedstride.common.site import Site
 from fedstride.common.storage.blobs import map_file
@@ -26,14 +25,12 @@ from fedstride.common.training.weights import Weights
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs, scale_rates
 from fedstride.worker.training.position import Cursor, no_batch
+from fedstride.worker.training.session import LocalTrainer
 
 PROBE_BATCHES = 8
 
 
-class Trainer:
-    cost: tuple[Mechanism, int] | None = None
-    """What each round spends of the site's own privacy budget."""
-
+class Trainer(LocalTrainer):
     @users_code()
     def __init__(
         self,

@@ -64,7 +64,7 @@ class LocalRound:
 
     def minus(self, left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
         """left - right, in float32 or wider, and 0 beside a mask's infinities."""
-        from fedstride.common.training.deltas import minus
+        from fedstride.common.training.weights import minus
 
         return minus(left, right, self.masked)
 

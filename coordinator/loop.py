@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from fedstride.coordinator.membership.sites import Sites
 from fedstride.coordinator.rounds.round import Wait
@@ -10,7 +12,8 @@ from fedstride.coordinator.rounds.scheduler import TICK, Scheduler
 from fedstride.coordinator.rpc.auth import Auth
 from fedstride.coordinator.run.actions import Notify, Withdraw
 from fedstride.coordinator.run.executor import Executor
-from fedstride.coordinator.threads import in_thread
+
+Result = TypeVar("Result")
 
 
 class Loop:
@@ -92,3 +95,16 @@ class Loop:
         # Others may be queueing behind them.
         self.auth.end_transfers(scheduler.lapsed(), "its lease ran out")
         self.wake()
+
+
+async def in_thread(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Run blocking work on a thread. Unlike in `asyncio.to_thread`, it never outlives the call."""
+    work = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        while not work.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([work])
+        work.exception()  # no longer anyone's concern
+        raise

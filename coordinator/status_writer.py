@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 from fedstride.common.logs import log
 from fedstride.common.storage import files
-from fedstride.coordinator.loop import Loop
+from fedstride.coordinator.loop import Loop, in_thread
 from fedstride.coordinator.membership.sites import Entry
 from fedstride.coordinator.rounds.scheduler import TICK, Scheduler
 from fedstride.coordinator.run.run import Run
 from fedstride.coordinator.status import State, Status, WorkerStatus, listed_state, run_fields
-from fedstride.coordinator.threads import in_thread
 
 LONG_WAIT = 2.0  # seconds before a wait is worth a log line
 

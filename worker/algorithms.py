@@ -7,7 +7,7 @@ import torch
 from fedstride.common.algorithm import Algorithm, LocalRound, RampedMomentum
 from fedstride.common.job.schema import AlgorithmSettings
 from fedstride.common.loading import algorithm_factory
-from fedstride.common.training.deltas import widened
+from fedstride.common.training.weights import widened
 from fedstride.worker.stride import Stride, beta_for
 
 

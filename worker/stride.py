@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedstride.common.algorithm import Algorithm, LocalRound
 from fedstride.common.errors import SharedError
-from fedstride.common.training.deltas import widened, zero_infinities_
+from fedstride.common.training.weights import widened, zero_infinities_
 
 
 class Unstable(SharedError):

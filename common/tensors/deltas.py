@@ -2,7 +2,7 @@
 
 The rule on infinities is here too. A global may hold an infinity or a NaN, as an attention mask
 does. What it holds stays, bit for bit; there is no move from it; and no update may add another.
-`common.training.deltas` has the same rule for torch.
+`common.training.weights` has the same rule for torch.
 """
 
 import math

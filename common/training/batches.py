@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,10 +14,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, 
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.training.devices import to_device
-from fedstride.common.training.task import Data
+from fedstride.common.training.task import Counted, Data
 
-Counted: TypeAlias = tuple[Any, int]
-"""A batch, and its number of examples."""
 _SHUFFLING = (
     torch_data.RandomSampler,
     torch_data.SubsetRandomSampler,

@@ -1,13 +1,16 @@
-"""Finds a task's class, and builds the task and its model."""
+"""Finds a task's class, builds the task and its model, and seeds what they draw from."""
 
+import random
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from fedstride.common.errors import FedstrideError, users_code
 from fedstride.common.job.schema import Recipe
 from fedstride.common.loading import check_arguments, find_class
-from fedstride.common.training.seeding import seed_everything
+from fedstride.common.seeds import derive
+from fedstride.common.training.devices import accelerators
 from fedstride.common.training.task import Task
 
 
@@ -31,3 +34,11 @@ def build(task_class: type[Task], recipe: Recipe) -> tuple[Task, torch.nn.Module
             f"not {type(model).__name__}."
         )
     return task, model
+
+
+def seed_everything(seed: int, *purpose: int | str) -> None:
+    derived = derive(seed, *purpose)
+    random.seed(derived)
+    np.random.seed(derived % 2**32)
+    # torch.manual_seed spends a millisecond on devices that are not there.
+    (torch.manual_seed if accelerators() else torch.default_generator.manual_seed)(derived)

@@ -1,18 +1,22 @@
-"""What users write: a model, each site's data, and optionally how to train and score."""
+"""The task that users write, and the scoring of a model by it."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from fedstride.common.errors import FedstrideError
+from fedstride.common.errors import FedstrideError, TaskError
 from fedstride.common.site import Site
 
 Data: TypeAlias = Dataset[Any] | DataLoader[Any]
+Counted: TypeAlias = tuple[Any, int]
+"""A batch, and its number of examples."""
 
 
 class Task(ABC):
@@ -69,3 +73,34 @@ def _predict(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         )
     inputs, labels = batch
     return model(inputs), labels
+
+
+class Evaluation(NamedTuple):
+    means: dict[str, float]
+    """NaN where every batch was."""
+    examples: int
+    scored_examples: dict[str, int]
+    """Of each mean that covers fewer than all."""
+
+
+@torch.no_grad()
+def evaluate(task: Task, model: nn.Module, batches: Iterable[Counted]) -> Evaluation:
+    """Each score's mean over the examples. A batch that gives NaN is left out of that score."""
+    model.eval()
+    sums: dict[str, float] = defaultdict(float)
+    counts: Counter[str] = Counter()
+    total = 0
+    for batch, examples in batches:
+        total += examples
+        for name, value in _numbers(task.metrics(model, batch)).items():
+            sums[name] += 0.0 if math.isnan(value) else value * examples
+            counts[name] += 0 if math.isnan(value) else examples
+    means = {name: sums[name] / counts[name] if counts[name] else math.nan for name in sorted(sums)}
+    return Evaluation(means, total, {name: n for name, n in counts.items() if n != total})
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    try:
+        return {str(name): float(value) for name, value in metrics.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise TaskError("The task's metrics() must give one number for each name.") from error

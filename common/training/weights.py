@@ -1,7 +1,10 @@
-"""Moves a model's tensors to and from their packed bytes."""
+"""A model's torch tensors: to and from their packed bytes, and their differences.
+
+Those follow the rule on infinities in `common.tensors.deltas`.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -215,3 +218,23 @@ def size_observers(model: nn.Module) -> None:
         quantiser(weight)
         quantiser.enable_observer(observes)
         quantiser.enable_fake_quant(quantises)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """The tensor in float32 or wider."""
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def is_masked(tensor: Tensor) -> bool:
+    """Whether it holds an infinity or a NaN, as an attention mask does."""
+    return not widened(tensor).isfinite().all()
+
+
+def zero_infinities_(move: Tensor, masked: bool) -> Tensor:
+    """Sets a masked tensor's move to 0, in place, where it is not finite."""
+    return move.nan_to_num_(0.0, 0.0, 0.0) if masked else move
+
+
+def minus(left: Sequence[Tensor], right: Sequence[Tensor], masked: Sequence[bool]) -> list[Tensor]:
+    moves = torch._foreach_sub([widened(each) for each in left], list(right))
+    return [zero_infinities_(*pair) for pair in zip(moves, masked, strict=True)]

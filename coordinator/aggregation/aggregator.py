@@ -1,10 +1,11 @@
-"""What an aggregator is: it makes one model from a round's updates, a block at a time."""
+"""What an aggregator is, and the default one. Each makes one model from a round's updates."""
 
 import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ import numpy as np
 from fedstride.common.job.schema import Job
 from fedstride.common.privacy.masks import Mask
 from fedstride.common.storage.blobs import CHUNK, Bytes
-from fedstride.common.tensors.dtypes import Array
+from fedstride.common.tensors.deltas import weighted_mean
+from fedstride.common.tensors.dtypes import Array, is_floating, narrow
 from fedstride.common.tensors.packing import Packing, Span
 from fedstride.common.tensors.sums import Sums
 
@@ -68,3 +70,14 @@ class Aggregator(ABC):
                 if len(pending) > 2 * threads:
                     yield pending.popleft().result()
             yield from (future.result() for future in pending)
+
+
+class Mean(Aggregator):
+    """The weighted mean of floating tensors, and the maximum of the others."""
+
+    shows_updates = True
+
+    def block(self, span: Span) -> Bytes:
+        if is_floating(span.dtype):
+            return weighted_mean(span, self.start, self.contributions)
+        return narrow(reduce(np.maximum, map(span.values, self.paths)), span.dtype)

@@ -1,4 +1,4 @@
-"""Makes the next global from a round's aggregate: the algorithm's step, then compression."""
+"""Makes the next global from a round's updates: the aggregate, the algorithm, then compression."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -25,13 +25,23 @@ from fedstride.common.tensors.deltas import (
 from fedstride.common.tensors.dtypes import Array, is_floating, narrow, widen
 from fedstride.common.tensors.packing import Packing, Span
 from fedstride.common.tensors.sums import NO_SUMS, Sums
+from fedstride.coordinator.aggregation.aggregator import Aggregator, Mean, Updates
 from fedstride.coordinator.aggregation.algorithms import BUILT_IN
+from fedstride.coordinator.aggregation.private import MaskedMean
+from fedstride.coordinator.aggregation.robust import ROBUST
 from fedstride.coordinator.run.actions import Diverged, NextGlobal
 from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, Delta, RunState
 from fedstride.coordinator.run.store import RunStore
 
 # Round t weighs about t ** AVERAGE_POWER, so the average spans a run's last part at any length.
 AVERAGE_POWER = 6
+
+
+def aggregator_for(job: Job, updates: Updates) -> Aggregator:
+    if job.privacy.secure_aggregation:
+        return MaskedMean(job, updates)
+    kind = ROBUST[job.algorithm.aggregate] if job.algorithm.is_robust else Mean
+    return kind(job, updates)
 
 
 class GlobalUpdater:

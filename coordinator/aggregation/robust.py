@@ -66,6 +66,10 @@ class Median(Robust):
         return self.middle(span, self.scales[span.role], dropped=len(self.paths))
 
 
+ROBUST: dict[str, type[Robust]] = {"mean": Robust, "median": Median, "trimmed-mean": TrimmedMean}
+"""By the value of algorithm.aggregate."""
+
+
 def scales_within(bound: float | str | None, updates: Updates) -> dict[str, list[float]]:
     """What shrinks each move to the bound. Buffers have other units, so they go by the median."""
     packing, start, contributions, _ = updates

@@ -15,11 +15,10 @@ from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKey
 from fedstride.common.storage.blobs import Blob
 from fedstride.common.transport.credentials import fingerprint
 from fedstride.common.transport.grpc_io import SERVICE, reader
-from fedstride.coordinator.loop import Loop
+from fedstride.coordinator.loop import Loop, in_thread
 from fedstride.coordinator.membership.authority import Authority
 from fedstride.coordinator.rpc.auth import Abort, Caller, Context
 from fedstride.coordinator.rpc.transfers import Transfers
-from fedstride.coordinator.threads import in_thread
 from fedstride.proto import federation_pb2 as pb
 
 

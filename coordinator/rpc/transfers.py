@@ -11,11 +11,10 @@ from fedstride.common.storage.blobs import CHUNK, shared_map
 from fedstride.common.tensors.deltas import Lengths
 from fedstride.common.transport.grpc_io import frame
 from fedstride.coordinator.aggregation.spool import Damaged, Defect
-from fedstride.coordinator.loop import Loop
+from fedstride.coordinator.loop import Loop, in_thread
 from fedstride.coordinator.rounds.round import Round
 from fedstride.coordinator.rounds.scheduler import UNWANTED
 from fedstride.coordinator.rpc.auth import Abort, Caller, Context
-from fedstride.coordinator.threads import in_thread
 from fedstride.proto import federation_pb2 as pb
 
 Result = TypeVar("Result")

@@ -12,7 +12,7 @@ from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
 from fedstride.common.storage.blobs import Blob
 from fedstride.common.tensors.deltas import shares
-from fedstride.coordinator.rounds import outliers
+from fedstride.coordinator.rounds import admission
 from fedstride.coordinator.rounds.assignments import Assignments
 from fedstride.coordinator.rounds.round import Close, Draw, Halt, Retry, Round
 from fedstride.coordinator.rounds.scheduler import Scheduler, Steps
@@ -152,7 +152,7 @@ class Run:
         self.selection.admit(checkpoint, following.step)
         if self._discloses.statistics:
             moves = [round_.moves[name] for name in updates if name in round_.moves]
-            if outliers.note_moves(moves, state.metrics):
+            if admission.note_moves(moves, state.metrics):
                 checkpoint.doubt = "its updates were far longer than any before"
         state.model.residual, state.algorithm = following.residual, following.algorithm
         state.privacy.close_round()
@@ -205,7 +205,7 @@ class Run:
         return self._budget.draw(list(self.scheduler.roster.members)) if self._budget else None
 
     def _find_outliers(self, round_: Round) -> dict[str, str]:
-        return outliers.find_outliers(round_.accepted, round_.moves, self.state.metrics)
+        return admission.find_outliers(round_.accepted, round_.moves, self.state.metrics)
 
     def _is_masked(self, round_: Round) -> bool:
         trained = sum(bool(update.examples) for update in round_.accepted.values())

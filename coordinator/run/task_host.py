@@ -11,10 +11,8 @@ from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, map_file
 from fedstride.common.training.batches import Batches
 from fedstride.common.training.devices import make_current, use_device
-from fedstride.common.training.evaluation import evaluate
-from fedstride.common.training.loading import build, find_task
-from fedstride.common.training.seeding import seed_everything
-from fedstride.common.training.task import overrides
+from fedstride.common.training.loading import build, find_task, seed_everything
+from fedstride.common.training.task import evaluate, overrides
 from fedstride.common.training.weights import Weights, move
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedstride.coordinator.rounds.outliers import find_outliers, note_moves
+from fedstride.coordinator.rounds.admission import find_outliers, note_moves
 from fedstride.coordinator.run.state import MetricState
 from fedstride.proto import federation_pb2 as pb
 from fedstride.tasks.digits import Digits

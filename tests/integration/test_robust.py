@@ -8,7 +8,7 @@ from fedstride.common.tensors.deltas import shares
 from fedstride.common.tensors.packing import Packing, TensorSpec
 from fedstride.coordinator.aggregation import robust
 from fedstride.coordinator.aggregation.aggregator import Contribution, Updates
-from fedstride.coordinator.aggregation.registry import aggregator_for
+from fedstride.coordinator.aggregation.next_global import aggregator_for
 
 # One step at rate 1 takes each site to its target. The last is bad, and claims most examples.
 SITES = {"targets": [1, 2, 4, 9, -1000], "sizes": [1, 1, 1, 1, 16]}

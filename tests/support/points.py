@@ -8,7 +8,7 @@ from fedstride.common.storage import files
 from fedstride.common.storage.blobs import CHUNK, Blob
 from fedstride.common.storage.partial_file import PartialFile
 from fedstride.common.tensors.packing import Span
-from fedstride.coordinator.aggregation.mean import Mean
+from fedstride.coordinator.aggregation.aggregator import Mean
 from fedstride.coordinator.aggregation.next_global import GlobalUpdater
 from fedstride.coordinator.aggregation.spool import SpoolWriter
 from fedstride.coordinator.membership.sites import Sites

@@ -10,7 +10,7 @@ from torch import nn
 
 import fedstride
 from fedstride.common.training.batches import Batches
-from fedstride.common.training.seeding import seed_everything
+from fedstride.common.training.loading import seed_everything
 from tests.support.tasks import Net
 
 CPU = torch.device("cpu")

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from fedstride.common.storage.blobs import CHUNK
 from fedstride.common.tensors.deltas import shares
 from fedstride.common.tensors.packing import Packing, TensorSpec
-from fedstride.coordinator.aggregation.aggregator import Contribution, Updates
-from fedstride.coordinator.aggregation.mean import Mean
+from fedstride.coordinator.aggregation.aggregator import Contribution, Mean, Updates
 
 
 @pytest.fixture(scope="module")

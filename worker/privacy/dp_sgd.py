@@ -21,7 +21,7 @@ from fedstride.common.job.schema import Guarantee
 from fedstride.common.logs import log
 from fedstride.common.privacy import secure_random
 from fedstride.common.privacy.accounting import calibrate
-from fedstride.common.training.seeding import seed_everything
+from fedstride.common.training.loading import seed_everything
 from fedstride.common.training.task import Task
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.privacy.policy import changed_buffer

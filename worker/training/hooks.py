@@ -15,9 +15,8 @@ from fedstride.common.errors import SharedError
 from fedstride.common.storage.blobs import Bytes, map_file
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.tensors.sums import NO_SUMS, Sums
-from fedstride.common.training.deltas import is_masked, widened
-from fedstride.common.training.seeding import seed_everything
-from fedstride.common.training.weights import Weights, as_bytes, unpack
+from fedstride.common.training.loading import seed_everything
+from fedstride.common.training.weights import Weights, as_bytes, is_masked, unpack, widened
 from fedstride.proto import federation_pb2 as pb
 
 Check: TypeAlias = Callable[[], None]

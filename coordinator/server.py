@@ -48,18 +48,13 @@ def serve(
     state.create()
     with state.locked():
         state.claim(simulated=False)
-        authority = invitations.open_authority(state, host.authority)
-        asyncio.run(_serve(job, folder, state, host, authority, watch))
+        asyncio.run(_serve(job, folder, state, host, watch))
 
 
 async def _serve(
-    job: Job,
-    folder: Path,
-    state: CoordinatorFolder,
-    host: Host,
-    authority: Authority,
-    watch: Callable[[Status], None],
+    job: Job, folder: Path, state: CoordinatorFolder, host: Host, watch: Callable[[Status], None]
 ) -> None:
+    authority = invitations.open_authority(state, host.authority)
     earlier = invitations.recorded_address(state)
     server, bound = listener.listen_for_workers(
         host.listen, authority, job.workers.lease, earlier.port if earlier else None

@@ -64,13 +64,8 @@ class StatusWriter:
 
 def snapshot(run: Run, state: State, error: str = "") -> Status:
     """All of a status but its workers."""
-    return Status(
-        state=state,
-        error=error,
-        early_end=run.early_end,
-        latest=run.selection.latest,
-        **run_fields(run.state),
-    )
+    fields = run_fields(run.state) | {"early_end": run.early_end, "latest": run.selection.latest}
+    return Status(state=state, error=error, **fields)
 
 
 def _activity(scheduler: Scheduler, name: str) -> str:

@@ -95,7 +95,7 @@ FEATURES = [
     Feature("workers.quorum", lambda job: job.workers.quorum, [KNOWN_SIZE]),
     Feature(
         f"{PER_SITE} with workers.per_round",
-        lambda job: job.privacy.per_site and job.workers.chosen < job.workers.count,
+        lambda job: job.privacy.per_site and job.workers.are_sampled,
         rules_out={
             SEVERAL: "and the secret draw may choose too few to open a sum",
             KNOWN_SIZE: "and the secret draw chooses any number of sites",

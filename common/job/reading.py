@@ -37,12 +37,11 @@ def build_job(path: Path | None, changes: Iterable[Mapping[str, Any]]) -> Job:
         job = Job.model_validate(table)
         refuse_idle_keys(job)
     except ValueError as error:
-        problems = (
-            map(_explain, error.errors()) if isinstance(error, ValidationError) else [str(error)]
-        )
-        raise FedstrideError(
-            f"{path}: " * bool(path) + f"{'. '.join(dict.fromkeys(problems))}."
-        ) from None
+        problems = [str(error)]
+        if isinstance(error, ValidationError):
+            problems = list(dict.fromkeys(map(_explain, error.errors())))
+        where = f"{path}: " if path else ""
+        raise FedstrideError(f"{where}{'. '.join(problems)}.") from None
     return job
 
 

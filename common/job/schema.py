@@ -105,7 +105,7 @@ class AlgorithmSettings(Section):
         return built_in
 
     @model_validator(mode="after")
-    def _applicable(self) -> "AlgorithmSettings":
+    def _consistent(self) -> "AlgorithmSettings":
         if self.trim and self.aggregate != "trimmed-mean":
             raise ValueError('algorithm.trim does nothing without aggregate = "trimmed-mean"')
         if self.name not in BUILT_IN:
@@ -117,10 +117,6 @@ class AlgorithmSettings(Section):
         for key in sorted(self.given().keys() - BUILT_IN[self.name].keys() - ignored):
             takers = ", ".join(name for name, each in BUILT_IN.items() if key in each)
             raise ValueError(f"algorithm.{key} is for {takers}, not {self.name}; remove it")
-        return self
-
-    @model_validator(mode="after")
-    def _stable(self) -> "AlgorithmSettings":
         if self.name == "fedavgm":
             given = self.arguments()
             # The share of each global move that comes back in later ones, all told.
@@ -189,6 +185,10 @@ class Workers(Section):
     def chosen(self) -> int:
         """How many a round asks for."""
         return self.per_round or self.count
+
+    @property
+    def are_sampled(self) -> bool:
+        return self.chosen < self.count
 
     @model_validator(mode="after")
     def _consistent(self) -> "Workers":
@@ -262,9 +262,9 @@ class Stop(Section):
     @property
     def sign(self) -> int:
         """1 if higher is better, -1 if lower is, and 0 if nothing says."""
-        return (
-            {"higher": 1, "lower": -1}[self.better] if self.better else direction(self.metric) or 0
-        )
+        if self.better:
+            return 1 if self.better == "higher" else -1
+        return direction(self.metric) or 0
 
     @model_validator(mode="after")
     def _directed(self) -> "Stop":
@@ -292,13 +292,9 @@ class Job(Recipe):
         return {"task": ""} | table if isinstance(table, dict) and table.get("weights") else table
 
     @model_validator(mode="after")
-    def _one_model(self) -> "Job":
+    def _consistent(self) -> "Job":
         if bool(self.task) == bool(self.weights):
             raise ValueError("set one of task and weights")
-        return self
-
-    @model_validator(mode="after")
-    def _compatible(self) -> "Job":
         refuse_conflicts(self)
         return self
 

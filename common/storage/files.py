@@ -100,7 +100,7 @@ def write_file(path: Path, content: bytes, *, durable: bool = True) -> None:
 
 def write_record(path: Path, record: BaseModel, *, durable: bool = True) -> None:
     """Writes JSON, whose last key is a digest of all the bytes before it."""
-    body = record.model_dump_json().encode().removesuffix(b"}")
+    body = record.model_dump_json(by_alias=True).encode().removesuffix(b"}")
     write_file(path, body + _digest_entry(body), durable=durable)
 
 
@@ -135,10 +135,10 @@ def make_folder(path: Path) -> Path:
 
 def remove_folder(path: Path) -> None:
     """Removes a folder. It is renamed first, so that a crash leaves no part of it there."""
-    doomed = path.with_name(f".{path.name}.doomed")
-    shutil.rmtree(doomed, ignore_errors=True)
+    removed = path.with_name(f".{path.name}.doomed")
+    shutil.rmtree(removed, ignore_errors=True)
     if path.exists():
-        shutil.rmtree(path.replace(doomed))
+        shutil.rmtree(path.replace(removed))
 
 
 def keep_only(folder: Path, names: set[str]) -> None:

@@ -74,12 +74,11 @@ class Manifest:
         return None
 
     def to_proto(self) -> pb.Manifest:
-        return pb.Manifest(
-            tensors=[
-                pb.Tensor(names=names, dtype=dtype, shape=shape, role=_ROLES[role])
-                for names, dtype, shape, role in self.tensors
-            ]
-        )
+        tensors = [
+            pb.Tensor(names=names, dtype=dtype, shape=shape, role=_ROLES[role])
+            for names, dtype, shape, role in self.tensors
+        ]
+        return pb.Manifest(tensors=tensors)
 
     @classmethod
     def from_proto(cls, message: pb.Manifest) -> "Manifest":
@@ -89,11 +88,8 @@ class Manifest:
 
 def _aligned(tensors: Iterable[TensorSpec]) -> Packing:
     """Packs wider dtypes first, so that each is aligned with no padding."""
-    return Packing(
-        sorted(
-            tensors, key=lambda spec: (-ITEM_SIZES[spec.dtype], spec.dtype, spec.role, spec.name)
-        )
-    )
+    ordered = sorted(tensors, key=lambda x: (-ITEM_SIZES[x.dtype], x.dtype, x.role, x.name))
+    return Packing(ordered)
 
 
 def _check_count(count: int) -> None:

@@ -72,9 +72,8 @@ class Packing:
 
     def __init__(self, tensors: Iterable[TensorSpec]) -> None:
         self.tensors = list(tensors)
-        *self.offsets, self.size = itertools.accumulate(
-            (spec.size for spec in self.tensors), initial=0
-        )
+        sizes = [spec.size for spec in self.tensors]
+        *self.offsets, self.size = itertools.accumulate(sizes, initial=0)
         kinds = itertools.groupby(self.tensors, lambda spec: (spec.dtype, spec.role))
         self.groups = [list(group) for _, group in kinds]
         self.spans: list[Span] = []

@@ -55,13 +55,10 @@ class Batches:
         elif isinstance(data, IterableDataset):
             self._batches = _counting(DataLoader(data, batch_size))
         else:
-            order, self.is_shuffled = (
-                _Order(self.examples, batch_size, shuffle, no_lone_example),
-                shuffle,
-            )
-            self._batches = _Rows.of(data, order) or _counting(
-                DataLoader(data, batch_sampler=order)
-            )
+            self.is_shuffled = shuffle
+            order = _Order(self.examples, batch_size, shuffle, no_lone_example)
+            rows = _Rows.of(data, order)
+            self._batches = rows or _counting(DataLoader(data, batch_sampler=order))
         sampler = getattr(self._batches, "batch_sampler", None)
         self._draws = sampler if isinstance(sampler, _Draws) else None
         self.can_skip = self._draws is not None
@@ -157,7 +154,7 @@ class _Order:
     def __init__(self, examples: int, batch_size: int, shuffle: bool, no_lone: bool) -> None:
         self._examples, self._shuffle = examples, shuffle
         full, rest = divmod(examples, batch_size)
-        self._sizes = [batch_size] * full + [rest] * (rest > 0)
+        self._sizes = [batch_size] * full + ([rest] if rest else [])
         if no_lone and full and rest == 1:
             self._sizes[-2:] = [batch_size + 1]
 
@@ -232,9 +229,14 @@ def _examples_drawn(loader: DataLoader[Any]) -> int:
     examples, batches = len(cast(Sized, loader.dataset)), loader.batch_sampler
     if batches is None or isinstance(loader.dataset, IterableDataset):
         return examples
-    if isinstance(sampler := getattr(batches, "sampler", None), Sized):
-        return min(examples, len(sampler))
-    return min(examples, sum(map(len, itertools.islice(batches, len(loader)))))
+    return min(examples, count_drawn(getattr(batches, "sampler", None), batches))
+
+
+def count_drawn(sampler: object, batches: Any) -> int:
+    """The examples of an epoch: the sampler's length, or else the sum of the batch sampler's."""
+    if isinstance(sampler, Sized):
+        return len(sampler)
+    return sum(map(len, itertools.islice(batches, len(batches))))
 
 
 def _move(batch: Any, device: torch.device) -> Any:

@@ -14,7 +14,7 @@ from fedstride.common.logs import log
 def accelerators() -> list[str]:
     """The accelerators that are installed, whether or not they work. Listing them opens none."""
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    return gpus + ["mps"] * torch.backends.mps.is_available()
+    return [*gpus, "mps"] if torch.backends.mps.is_available() else gpus
 
 
 @dataclass(frozen=True)

@@ -166,15 +166,11 @@ def _describe(state: dict[str, Tensor]) -> tuple[TensorSpec, ...]:
         _check(name, tensor)
         place = tensor.data_ptr() if tensor.numel() else id(tensor)
         tied.setdefault((place, tensor.dtype, tensor.shape, tensor.stride()), []).append(name)
-    return tuple(
-        TensorSpec(
-            tuple(names),
-            _dtype(state[names[0]]),
-            tuple(state[names[0]].shape),
-            _role([state[name] for name in names]),
-        )
-        for names in tied.values()
-    )
+    specs = []
+    for names in tied.values():
+        first, role = state[names[0]], _role([state[name] for name in names])
+        specs.append(TensorSpec(tuple(names), _dtype(first), tuple(first.shape), role))
+    return tuple(specs)
 
 
 def _role(tied: list[Tensor]) -> Role:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -14,14 +15,8 @@ from fedstride.common.errors import FedstrideError, users_code
 from fedstride.common.job.schema import Job
 from fedstride.common.loading import algorithm_factory
 from fedstride.common.storage.blobs import Blob, Bytes, Draft
+from fedstride.common.tensors import deltas
 from fedstride.common.tensors.compression import Codec
-from fedstride.common.tensors.deltas import (
-    find_unmoved,
-    move_of,
-    narrow_beside_infinities,
-    restore,
-    zero_at_infinities,
-)
 from fedstride.common.tensors.dtypes import Array, is_floating, narrow, widen
 from fedstride.common.tensors.packing import Packing, Span
 from fedstride.common.tensors.sums import NO_SUMS, Sums
@@ -61,8 +56,8 @@ class GlobalUpdater:
         self, closing: GlobalRound, mean: Iterable[Bytes], updates: Sequence[Path] | None
     ) -> NextGlobal:
         """Saves the next global. `mean` comes in blocks; the algorithm may read any `updates`."""
-        store, head, previous = self._store, self._state.model.head, self._state.algorithm
-        algorithm = self._new_algorithm()
+        store, previous = self._store, self._state.algorithm
+        start, algorithm = store.path(self._state.model.head.blob), self._new_algorithm()
         algorithm.numbers = dict(previous.numbers)
         algorithm.arrays = load_file(store.path(previous.arrays)) if previous.arrays else {}
         with ExitStack() as stack:
@@ -71,21 +66,23 @@ class GlobalUpdater:
                 name: stack.enter_context(store.path(blob).open("rb"))
                 for name, blob in previous.kept.items()
             }
-            step = _AlgorithmStep(algorithm, closing, store.path(head.blob), updates, earlier, kept)
+            step = _AlgorithmStep(algorithm, closing, start, updates, earlier, kept)
+            combines = type(algorithm).combine is not Algorithm.combine
             serves_other = self._averages or algorithm.looks_ahead
             served = stack.enter_context(store.drafting()) if serves_other else None
 
             def pieces() -> Iterator[Bytes]:
-                if not (served or step.combines):
+                if not (served or combines):
                     yield from mean
                     return
-                for span, piece, still in find_unmoved(self._packing, store.path(head.blob), mean):
-                    following = restore(step.apply(span, piece), piece, still)
+                for span, piece, still in deltas.find_unmoved(self._packing, start, mean):
+                    following = piece
+                    if combines and span.role == "trainable":
+                        following = deltas.restore(step.apply(span, piece), piece, still)
                     if served:
                         model = piece if algorithm.looks_ahead else following
-                        served.add(
-                            restore(self._average(span, model, closing.number), piece, still)
-                        )
+                        average = self._average(span, model, closing.number)
+                        served.add(deltas.restore(average, piece, still))
                     yield following
 
             blob, difference, residual = self._save(pieces())
@@ -110,8 +107,8 @@ class GlobalUpdater:
             return latest
         earlier, values = self._store.path(self._state.model.head.model), widen(latest, span.dtype)
         lag = (number - 1) / (number + AVERAGE_POWER)
-        average = values - lag * move_of(span, earlier, latest)
-        return narrow_beside_infinities(average, span, earlier)
+        average = values - lag * deltas.move_of(span, earlier, latest)
+        return deltas.narrow_beside_infinities(average, span, earlier)
 
     def _save(self, pieces: Iterable[Bytes]) -> tuple[Blob, Delta | None, Blob | None]:
         """Saves the global or, under compression, the nearest that one difference reaches."""
@@ -126,53 +123,45 @@ class GlobalUpdater:
         return blob, step, residual
 
 
+@dataclass
 class _AlgorithmStep:
     """Shows the algorithm each trainable block in turn, and streams its state to and from disk."""
 
-    def __init__(
-        self,
-        algorithm: Algorithm,
-        closing: GlobalRound,
-        start: Path,
-        updates: Sequence[Path] | None,
-        earlier: Mapping[str, BinaryIO],
-        kept: dict[str, Draft],
-    ) -> None:
-        self._algorithm, self._closing, self._start = algorithm, closing, start
-        self._updates, self._earlier, self._kept = updates, earlier, kept
-        self.combines = type(algorithm).combine is not Algorithm.combine
+    algorithm: Algorithm
+    closing: GlobalRound
+    start: Path
+    updates: Sequence[Path] | None
+    earlier: Mapping[str, BinaryIO]
+    kept: dict[str, Draft]
 
     @np.errstate(all="ignore")
     def apply(self, span: Span, piece: Bytes) -> Bytes:
-        if span.role != "trainable" or not self.combines:
-            return piece
-        start, mean = span.values(self._start), widen(piece, span.dtype)
-        hide = partial(zero_at_infinities, start=start)
-        state = {name: self._state(name, start) for name in self._kept}
-        block = Block(
-            self._closing, hide(start), hide(mean), partial(self._single_updates, span, hide), state
-        )
+        start, mean = span.values(self.start), widen(piece, span.dtype)
+        hide = partial(deltas.zero_at_infinities, start=start)
+        state = {name: self._state(name, start) for name in self.kept}
+        updates = partial(self._single_updates, span, hide)
+        block = Block(self.closing, hide(start), hide(mean), updates, state)
         with users_code():
-            following = np.asarray(self._algorithm.combine(block), start.dtype).reshape(start.shape)
-        for name, draft in self._kept.items():
+            following = np.asarray(self.algorithm.combine(block), start.dtype).reshape(start.shape)
+        for name, draft in self.kept.items():
             draft.add(np.ascontiguousarray(block.kept[name], start.dtype).view(np.uint8).data)
         if not np.isfinite(widen(narrow(following, span.dtype), span.dtype)).all():
             raise Diverged("the algorithm's next global is not finite")
         # What did not move keeps its bits, since -0.0 + 0 is 0.0.
         following = np.where(following == start, start, following)
         following = np.where(np.isfinite(start), following, mean)
-        return narrow_beside_infinities(following, span, self._start)
+        return deltas.narrow_beside_infinities(following, span, self.start)
 
     def _state(self, name: str, like: Array) -> Array:
         state = np.zeros_like(like)
-        if name in self._earlier:
-            state[:] = np.frombuffer(self._earlier[name].read(like.nbytes), like.dtype)
+        if name in self.earlier:
+            state[:] = np.frombuffer(self.earlier[name].read(like.nbytes), like.dtype)
         return state
 
     def _single_updates(self, span: Span, hide: Callable[[Array], Array]) -> Iterator[Array]:
-        if self._updates is None:
+        if self.updates is None:
             raise FedstrideError(
-                f"{type(self._algorithm).__name__} reads single updates, which this job's privacy "
+                f"{type(self.algorithm).__name__} reads single updates, which this job's privacy "
                 "or robust aggregation rules out."
             )
-        return (hide(span.values(path)) for path in self._updates)
+        return (hide(span.values(path)) for path in self.updates)

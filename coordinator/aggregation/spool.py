@@ -101,11 +101,9 @@ class SpoolWriter:
             raise Defect(f"it has {received.size} bytes and claims {size}, not {self._size}")
         if received.digest != digest:
             self.incoming.path.unlink()
-            raise (
-                Damaged
-                if self.incoming.resumed_at
-                else Defect("its digest does not match its bytes")
-            )
+            if self.incoming.resumed_at:
+                raise Damaged
+            raise Defect("its digest does not match its bytes")
         place = Span("float64", "buffer", size - self._sums.size, size)
         sums = place.read(self.incoming.path) if place.size else b""
         if self._codec:

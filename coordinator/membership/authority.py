@@ -171,11 +171,8 @@ def _handshake_problem(authority: Authority) -> str | None:
     server = grpc.server(ThreadPoolExecutor(1))
     tls = grpc.ssl_server_credentials([(key.encode(), chain.encode())], root, True)
     port = server.add_secure_port("127.0.0.1:0", tls)
-    worker = grpc.ssl_channel_credentials(
-        root,
-        key_to_pem(own).encode(),
-        authority.certify_worker("worker 0", own.public_key()).encode(),
-    )
+    certified = authority.certify_worker("worker 0", own.public_key())
+    worker = grpc.ssl_channel_credentials(root, key_to_pem(own).encode(), certified.encode())
     options = [("grpc.default_authority", authority.server_name), ("grpc.enable_http_proxy", 0)]
     server.start()
     try:

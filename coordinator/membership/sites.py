@@ -70,9 +70,8 @@ class Sites:
 
     def invite(self, name: str, invitation: str, hours: float) -> Entry:
         """Adds a site. One invited again keeps its place, and its key until it enrols again."""
-        if not (
-            name.isprintable() and name == name.strip() and 0 < len(name) <= limits.SITE_NAME_LENGTH
-        ):
+        is_plain = name.isprintable() and name == name.strip()
+        if not (is_plain and 0 < len(name) <= limits.SITE_NAME_LENGTH):
             raise FedstrideError(
                 f"A site's name is 1 to {limits.SITE_NAME_LENGTH} printable characters with no "
                 f"space at either end, and {name!r:.80} is not."

@@ -66,6 +66,7 @@ class Round:
     ) -> None:
         self.number, self.scored, self.trains = number, scored, scored is None
         self._needs_quorum, self._find_outliers = needs_quorum, find_outliers
+        self._wanted = "updates" if self.trains else "scores"
         self.seats: dict[str, Seat] = {}
         self.accepted: dict[str, pb.Update] = {}
         self.rejected: dict[str, str] = {}
@@ -85,16 +86,18 @@ class Round:
         self._size = rules.per_round if self.trains and rules.per_round else everyone
 
     def __str__(self) -> str:
-        return (
-            f"round {self.number}" if self.trains else f"the scoring after round {self.number - 1}"
-        )
+        if self.trains:
+            return f"round {self.number}"
+        return f"the scoring after round {self.number - 1}"
 
     @property
     def quorum(self) -> int:
         if self._draw:
             return self._draw.quorum
         quorum = self._rules.quorum or (self._rules.per_round or len(self.seats)) // 2 + 1
-        return quorum if self.trains else min(quorum, len(self.seats)) * self._needs_quorum
+        if self.trains:
+            return quorum
+        return min(quorum, len(self.seats)) if self._needs_quorum else 0
 
     @property
     def unanswered(self) -> list[str]:
@@ -120,14 +123,8 @@ class Round:
         """Seat whoever is needed, then decide."""
         self._unseat_revoked()
         if self._draw:
-            self._seat(
-                [
-                    each
-                    for each in self._draw.names
-                    if each in self._roster.members and each not in self.seats
-                ],
-                now,
-            )
+            members = [name for name in self._draw.names if name in self._roster.members]
+            self._seat([name for name in members if name not in self.seats], now)
         elif (vacant := self._size - len(self.seats)) > 0:
             self._seat(self._reserves()[:vacant], now)
         short = self.quorum - len(self.accepted) - len(self._expected(now))
@@ -136,15 +133,13 @@ class Round:
             self._seat(alive[:short], now)
 
         if expected := self._expected(now):
-            work = "updates" if self.trains else "scores"
-            return Wait(f"{self} is waiting for {work} from {listing(expected)}")
+            return Wait(f"{self} is waiting for {self._wanted} from {listing(expected)}")
         if outliers := self._find_outliers(self) if self._find_outliers else {}:
             for name, reason in sorted(outliers.items()):
                 self.reject(name, reason, self.accepted.pop(name))
             return self.advance(now)
-        decision = (
-            self._close(now) if len(self.accepted) >= self.quorum else self._without_quorum(now)
-        )
+        has_quorum = len(self.accepted) >= self.quorum
+        decision = self._close(now) if has_quorum else self._without_quorum(now)
         self.closed = not isinstance(decision, Wait)
         return decision
 
@@ -193,8 +188,7 @@ class Round:
         possible = [f"{name} ({self.excuse(name, now)})" for name in self.unanswered]
         if self._may_replace():
             possible += [f"{name} ({self._roster.absence(name, now)})" for name in self._reserves()]
-        work = "updates" if self.trains else "scores"
-        has = f"{self} has {len(self.accepted)} of the {self.quorum} {work} it needs"
+        has = f"{self} has {len(self.accepted)} of the {self.quorum} {self._wanted} it needs"
         if len(self.accepted) + len(possible) >= self.quorum:
             return Wait(f"{has}, and is waiting for {listing(possible)}")
         if self._draw and not self.rejected:

@@ -108,9 +108,9 @@ class SecureSum:
                 self._dropped[name] = excuse or "past the deadline"
         awaited = list(filter(self.wants, self._asked))
         is_enough = self.phase == pb.REVEAL and lacks <= 0
-        number, wanted = self.round.number, _WANTED[self.phase]
+        wanted = _WANTED[self.phase]
         if awaited and not is_enough and len(awaited) >= lacks:
-            return Wait(f"round {number} is waiting for {wanted} from {listing(awaited)}")
+            return Wait(f"{self.round} is waiting for {wanted} from {listing(awaited)}")
         self._is_open = False
         if lacks <= 0:
             return Close()
@@ -120,13 +120,13 @@ class SecureSum:
             self._answers[self.phase].clear()  # nobody is asked again, and `open` forgoes the sum
             return Close()
         lost = listing([f"{name} ({why})" for name, why in sorted(self._dropped.items())], most=3)
-        reason = f"round {number} cannot get the {least} {wanted} it needs, without {lost}"
+        reason = f"{self.round} cannot get the {least} {wanted} it needs, without {lost}"
         return Halt(reason) if is_hopeless else Retry(reason)
 
     def _without_enough(self, now: float) -> Wait | Halt | Retry:
         """Decide on a round that has its quorum, but too few updates to withstand colluders."""
         round_, others = self.round, self.round.unanswered
-        needs = f"round {round_.number} needs {self.threshold} updates for its secure sum"
+        needs = f"{round_} needs {self.threshold} updates for its secure sum"
         if len(others) < self._missing:
             rejected = [f"{name} ({why})" for name, why in sorted(round_.rejected.items())]
             return Halt(f"{needs}, and can never get them. Rejected: {listing(rejected, most=3)}")
@@ -162,18 +162,14 @@ class SecureSum:
                 return Halt(f"the shares of the secret of {name} do not fit together")
         for name in self.peers.keys() - survivors.keys():
             del self.round.accepted[name]
-            log.warning(
-                "round %d went on without %s (%s)", self.round.number, name, self._dropped[name]
-            )
+            log.warning("%s went on without %s (%s)", self.round, name, self._dropped[name])
         self.round.residue = residue
         return Close()
 
     def _close_empty(self) -> Close:
         """Close with no update, since no attempt could open: after a rollback and a revocation."""
-        log.warning(
-            "round %d leaves the global as it is: its sum was opened before, over other workers",
-            self.round.number,
-        )
+        why = "its sum was opened before, over other workers"
+        log.warning("%s leaves the global as it is: %s", self.round, why)
         self.round.accepted.clear()
         self.round.rejected |= dict.fromkeys(self.peers, "a second sum of this round was refused")
         return Close()

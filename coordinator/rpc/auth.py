@@ -77,10 +77,8 @@ class Auth:
         left, since = self._allowances.get(key, (limits.CALL_BURST, now))
         left = min(limits.CALL_BURST, left + (now - since) * limits.CALLS_PER_SECOND)
         if left < 1:
-            raise Abort(
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"over {limits.CALLS_PER_SECOND} calls and heartbeats a second",
-            )
+            reason = f"over {limits.CALLS_PER_SECOND} calls and heartbeats a second"
+            raise Abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         self._allowances[key] = left - 1, now
 
     def refill(self, index: int) -> None:

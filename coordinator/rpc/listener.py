@@ -19,10 +19,10 @@ def listen_for_workers(
     address: Address, authority: Authority, lease: float, earlier_port: int | None
 ) -> tuple[grpc.aio.Server, Address]:
     """Serve with mutual TLS. For port 0, try `earlier_port` first, since workers look there."""
-    descriptors = _raise_descriptor_limit()
+    connections = min(limits.CONNECTIONS, _raise_descriptor_limit() * 2 // 3)
     server = grpc.aio.server(
         options=[
-            # Patient, since a ping may wait behind chunks. Leases are what find dead workers.
+            # A long timeout, since a ping may wait behind chunks. Leases find dead workers.
             *keepalive_options(lease, least_timeout=limits.CHUNK_SECONDS),
             ("grpc.http2.min_ping_interval_without_data_ms", 500),
             # Left to probe, gRPC would let each upload run tens of megabytes ahead of the spool.
@@ -30,10 +30,7 @@ def listen_for_workers(
             ("grpc.http2.lookahead_bytes", limits.UPLOAD_WINDOW),
             ("grpc.so_reuseport", 0),  # or two coordinators would share a port silently
             ("grpc.max_concurrent_streams", limits.STREAMS_PER_CONNECTION),
-            (
-                "grpc.max_allowed_incoming_connections",
-                min(limits.CONNECTIONS, descriptors * 2 // 3),
-            ),
+            ("grpc.max_allowed_incoming_connections", connections),
             ("grpc.max_connection_idle_ms", 3_600_000),  # with no call, so never a worker's stream
             ("grpc.server_handshake_timeout_ms", 20_000),
         ]
@@ -42,8 +39,9 @@ def listen_for_workers(
     credentials = grpc.ssl_server_credentials(
         [(key.encode(), chain.encode())], authority.root.encode(), require_client_auth=True
     )
-    if address.port == 0 and earlier_port and not _obstacle(address._replace(port=earlier_port)):
-        address = address._replace(port=earlier_port)
+    earlier = address._replace(port=earlier_port or 0)
+    if address.port == 0 and earlier.port and not _bind_error(earlier):
+        address = earlier
     return server, _bind(server, address, credentials)
 
 
@@ -61,13 +59,13 @@ def _bind(
     server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials
 ) -> Address:
     # Asked first, since gRPC gives no cause, and is content with one of a name's addresses.
-    if not (obstacle := _obstacle(address)):
+    if not (error := _bind_error(address)):
         with suppress(RuntimeError):
             return address._replace(port=server.add_secure_port(str(address), credentials))
-    raise FedstrideError(f"Cannot listen on {address}: {obstacle or 'gRPC could not bind it'}.")
+    raise FedstrideError(f"Cannot listen on {address}: {error or 'gRPC could not bind it'}.")
 
 
-def _obstacle(address: Address) -> str | None:
+def _bind_error(address: Address) -> str | None:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         with socket.socket(family) as probe:

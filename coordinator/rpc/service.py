@@ -25,28 +25,26 @@ from fedstride.proto import federation_pb2 as pb
 class Service:
     def __init__(self, loop: Loop, authority: Authority) -> None:
         self._loop, self._authority = loop, authority
-        self._serve = loop.auth.serve
-        self._transfers = Transfers(loop)
 
     def handler(self) -> grpc.GenericRpcHandler:
         """A handler to replace the generated one, since transfers frame their own chunks."""
+        serve, transfers = self._loop.auth.serve, Transfers(self._loop)
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Enrol": grpc.unary_unary_rpc_method_handler(
-                partial(self._serve, "Enrol", self._enrol),
+                partial(serve, "Enrol", self._enrol),
                 pb.EnrolRequest.FromString,
                 pb.Certificate.SerializeToString,
             ),
             "Attend": grpc.stream_stream_rpc_method_handler(
-                partial(self._serve, "Attend", self._attend),
+                partial(serve, "Attend", self._attend),
                 pb.Heartbeat.FromString,
                 pb.Directive.SerializeToString,
             ),
             "Download": grpc.unary_stream_rpc_method_handler(
-                partial(self._serve, "Download", self._transfers.download),
-                pb.DownloadRequest.FromString,
+                partial(serve, "Download", transfers.download), pb.DownloadRequest.FromString
             ),
             "Upload": grpc.stream_stream_rpc_method_handler(
-                partial(self._serve, "Upload", self._transfers.upload),
+                partial(serve, "Upload", transfers.upload),
                 reader(pb.UploadPart),
                 pb.UploadReply.SerializeToString,
             ),

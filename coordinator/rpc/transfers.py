@@ -41,9 +41,8 @@ class Transfers:
         await _with_timeout(context.write(closing.SerializeToString()))
 
     async def upload(self, _: object, context: Context, caller: Caller) -> None:
-        first = _expect(
-            await _with_timeout(context.read()), "update", "refusal", "secure_sum_answer"
-        )
+        part = await _with_timeout(context.read())
+        first = _expect(part, "update", "refusal", "secure_sum_answer")
         try:
             if first.HasField("update"):
                 verdict = await self._receive_update(first.update, context, caller)
@@ -98,9 +97,8 @@ class Transfers:
             writer = await in_thread(spool.writer, round_.number, caller.index, is_granted)
             try:
                 if not is_granted:
-                    await _with_timeout(
-                        context.write(pb.UploadReply(grant=writer.incoming.resumed_at))
-                    )
+                    grant = pb.UploadReply(grant=writer.incoming.resumed_at)
+                    await _with_timeout(context.write(grant))
                 while isinstance(part := await _with_timeout(context.read()), memoryview):
                     await in_thread(writer.add, part)
                     round_.bytes_up += len(part)

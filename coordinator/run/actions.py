@@ -1,7 +1,6 @@
 """What a run asks of its driver. Each is done before the run is advanced again."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from fedstride.common.algorithm import GlobalRound
@@ -13,44 +12,38 @@ from fedstride.coordinator.run.metrics import FinalScores
 from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, Delta
 
 
-@dataclass(frozen=True)
-class Notify:
+class Notify(NamedTuple):
     """The directives of these workers have changed."""
 
     names: Sequence[str]
 
 
-@dataclass(frozen=True)
-class Withdraw:
+class Withdraw(NamedTuple):
     """These workers' answers are no longer wanted, so their transfers must end."""
 
     names: Sequence[str]
 
 
-@dataclass(frozen=True)
-class Commit:
+class Commit(NamedTuple):
     """Make the state durable."""
 
     is_between_rounds: bool = True
     """Whether files may be removed too. A round under way needs its own."""
 
 
-@dataclass(frozen=True)
-class Verify:
+class Verify(NamedTuple):
     """Check a checkpoint's file, before it is sent to the sites."""
 
     checkpoint: Checkpoint
 
 
-@dataclass(frozen=True)
-class Unmask:
+class Unmask(NamedTuple):
     """Call the sum's `open`, which takes too long for an event loop, and return what it gives."""
 
     secure_sum: SecureSum
 
 
-@dataclass(frozen=True)
-class Spooled:
+class Spooled(NamedTuple):
     """The updates of a round, as they lie in the spool."""
 
     number: int
@@ -60,8 +53,7 @@ class Spooled:
     """Under secure aggregation, the masks that cancel those left in the sum."""
 
 
-@dataclass(frozen=True)
-class AddNoise:
+class AddNoise(NamedTuple):
     """Store the noised mean of the clipped moves, and return its blob."""
 
     updates: Spooled
@@ -69,8 +61,7 @@ class AddNoise:
     """The standard deviation of the noise on their sum."""
 
 
-@dataclass(frozen=True)
-class Aggregate:
+class Aggregate(NamedTuple):
     """Make the next global from these updates, or from a mean that is stored already.
 
     Returns a NextGlobal, or Diverged.
@@ -80,8 +71,7 @@ class Aggregate:
     closing: GlobalRound
 
 
-@dataclass(frozen=True)
-class Publish:
+class Publish(NamedTuple):
     checkpoint: Checkpoint
     scores: FinalScores
 

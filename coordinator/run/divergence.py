@@ -9,7 +9,6 @@ from fedstride.coordinator.run.scores import (
     PROBE_LOSS,
     TEST_LOSS,
     TRAIN_LOSS,
-    BySite,
     Scores,
     mean,
 )
@@ -31,7 +30,7 @@ _KINDS = {
 
 
 class Divergence:
-    """No single site among three or more can raise the alarm, or lift the bar out of reach."""
+    """Judges scores, so that no single site among three or more can cause or hide a failure."""
 
     def __init__(self, metrics: MetricState) -> None:
         self._metrics = metrics
@@ -39,13 +38,12 @@ class Divergence:
     def calibrate(self, checkpoint: Checkpoint) -> None:
         """Note the untrained model's losses. The training loss may first be known later."""
         for key in (PROBE_LOSS,) if checkpoint.round else (HOLDOUT_LOSS, TEST_LOSS, PROBE_LOSS):
-            losses = _values(checkpoint.scores.columns.get(key, {}))
+            losses = [loss for loss, _ in checkpoint.scores.columns.get(key, {}).values()]
             if finite := sorted(abs(loss) for loss in losses if math.isfinite(loss)):
                 typical = finite[-2] if len(finite) > 2 else finite[-1]
                 first_losses, kind = self._metrics.first_losses, _KINDS[key]
-                if kind not in first_losses or (
-                    checkpoint.scores.are_complete and not checkpoint.round
-                ):
+                is_final = checkpoint.scores.are_complete and not checkpoint.round
+                if is_final or kind not in first_losses:
                     first_losses[kind] = typical
 
     def blow_up(self, scores: Scores, keys: Iterable[str], factor: int = DIVERGED) -> str | None:
@@ -96,7 +94,7 @@ class Divergence:
         return None
 
     def _is_far_worse(self, metric: Metric, new: Scores, old: Scores, margin: float) -> bool:
-        """By the margin, at half of the sites too, and by over half of what training had gained."""
+        """Whether it is worse by the margin, at half the sites too, and by half of all its gain."""
         ours, theirs = new.beside(old, metric.key)
         before = mean(theirs)
         gained = metric.sign * (before - self._metrics.untrained.value(metric.key))
@@ -121,8 +119,4 @@ class Divergence:
 def _own_losses(scores: Scores) -> list[str]:
     """The keys of the losses that are of the model itself. A few batches are the last resort."""
     keys = [key for key in (HOLDOUT_LOSS, TEST_LOSS) if key in scores.columns]
-    return keys or [PROBE_LOSS] * (PROBE_LOSS in scores.columns)
-
-
-def _values(column: BySite) -> list[float]:
-    return [score.value for score in column.values()]
+    return [PROBE_LOSS] if not keys and PROBE_LOSS in scores.columns else keys

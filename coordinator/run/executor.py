@@ -214,10 +214,11 @@ def _resumed(store: RunStore, job: Job, weights: InitialWeights) -> RunState | N
     model, privacy = state.model, state.privacy
     has_begun = bool(state.round or state.lineage or privacy.ledger.uses)
     if Blob.of([weights.manifest.encoded]) == model.manifest:
-        store.restore_manifest(weights.manifest)
+        if not model.manifest.is_at(store.folder.manifest):
+            write_file(store.folder.manifest, weights.manifest.encoded)
     elif not (has_begun or model.manifest.is_at(store.folder.manifest)):
         return None  # a crash came while it was being replaced
-    if reason := resume.obstacle(state, job) or _other_weights(state, store, job, weights):
+    if reason := resume.incompatibility(state, job) or _other_weights(state, store, job, weights):
         if has_begun:
             raise FedstrideError(
                 f"This job cannot continue the run in {store.folder.path}: {reason}. "

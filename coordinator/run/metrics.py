@@ -107,7 +107,7 @@ class FinalScores(BaseModel):
     example_epsilon: float | None = None
 
     def summary(self, members: int) -> str:
-        covered = [f"tested at {len(self.sites)} of {members} sites"] * bool(self.sites)
+        covered = [f"tested at {len(self.sites)} of {members} sites"] if self.sites else []
         return ", ".join([*_shown({}, self.test, self.holdout, self.epsilon), *covered])
 
 
@@ -139,9 +139,8 @@ class HistoryFile:
         size = self._path.stat().st_size if self._path.exists() else 0
         if size < blob.size or self._hasher.blob() != blob:
             self.verify(blob)
-        tail = "".join(
-            each.model_dump_json(exclude_defaults=True) + "\n" for each in lines
-        ).encode()
+        texts = [each.model_dump_json(exclude_defaults=True) + "\n" for each in lines]
+        tail = "".join(texts).encode()
         with files.open_private(self._path, "a+b") as file:
             file.seek(blob.size)
             if file.read(len(tail) + 1) != tail:

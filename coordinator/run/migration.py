@@ -28,25 +28,20 @@ def _from_format_1(old: dict[str, Any], folder: CoordinatorFolder) -> RunState:
     job, sites = old["job"], old["members"]
     for anchor in filter(None, (site["anchor"] for site in sites.values())):
         anchor["state"] = {name: anchor[name] for name in ("memory", "residual") if anchor[name]}
-    history = (
-        {
+    history = {}
+    if folder.metrics.exists() or old["metrics_size"]:
+        history = {
             "rounds": Blob.of([map_file(folder.metrics)[: old["metrics_size"]]]),
             "sites": Blob.of([map_file(folder.site_metrics)[: old["site_metrics_size"]]]),
             "new_rounds": old["metrics_tail"],
             "new_sites": old["site_metrics_tail"],
         }
-        if folder.metrics.exists() or old["metrics_size"]
-        else {}
-    )
-    state = RunState.model_validate(
-        old
-        | dict.fromkeys(("algorithm", "privacy"), old)
-        | {
-            "model": old | {"manifest": Blob.of([folder.manifest.read_bytes()])},
-            "members": old | {"sites": sites, "awaited": job["workers"]["count"] * bool(sites)},
-            "metrics": old | {"history": history},
-        }
-    )
+    parts = {
+        "model": old | {"manifest": Blob.of([folder.manifest.read_bytes()])},
+        "members": old | {"sites": sites, "awaited": job["workers"]["count"] if sites else 0},
+        "metrics": old | {"history": history},
+    }
+    state = RunState.model_validate(old | {"algorithm": old, "privacy": old} | parts)
     if (guarantee := job["privacy"].get("per_example")) and state.round:
         # Sites did not say what they had spent, but it is no more than this.
         state.privacy.example_epsilon = guarantee["epsilon"] if old["dismissed"] else None
@@ -68,11 +63,8 @@ def _recover_scores(state: RunState, folder: CoordinatorFolder) -> None:
             known = {name: x for name, x in line.holdout.items() if x is not None}
             kept[line.round].scores = Scores.of_holdout(known)
     unscored = SiteLines(round=state.round, sites=metrics.unscored_sites)
-    for lines in [
-        *HistoryReader(folder.site_metrics, SiteLines),
-        *metrics.history.new_sites,
-        unscored,
-    ]:
+    written = HistoryReader(folder.site_metrics, SiteLines)
+    for lines in [*written, *metrics.history.new_sites, unscored]:
         for name, site in lines.sites.items() if lines.round in kept else ():
             for key, score in _site_scores(site).items():
                 kept[lines.round].scores.columns.setdefault(key, {})[name] = score

@@ -10,23 +10,29 @@ from fedstride.common.logs import log
 from fedstride.coordinator.run.state import RunState
 
 
-def obstacle(state: RunState, job: Job) -> str | None:
+def incompatibility(state: RunState, job: Job) -> str | None:
     """Why the job cannot continue the run, as far as its keys tell."""
     if job.rounds < state.round:
         return f"rounds is {job.rounds}, but that run has finished {state.round}"
     if job.seed != state.job["seed"]:
         return f"seed is {job.seed} in this job, but {state.job['seed']} in that run"
     for kind in ("per_site", "per_example"):  # a guarantee must cover every round
-        wanted, had = getattr(job.privacy, kind), state.job["privacy"].get(kind)
+        key, wanted = f"privacy.{kind}", getattr(job.privacy, kind)
+        had = state.job["privacy"].get(kind)
         if bool(wanted) != bool(had):
-            return f"privacy.{kind} is set in only one of this job and that run"
-        if wanted and kind == "per_site":
-            spent = state.privacy.ledger.epsilon(wanted.delta)
-        elif not wanted or not (spent := state.privacy.example_epsilon or 0):
+            return f"{key} is set in only one of this job and that run"
+        if not wanted:
             continue
-        elif wanted.delta < had["delta"]:
-            return f"privacy.{kind}.delta is below the {had['delta']:g} that it has been spent at"
-        if spent > wanted.epsilon and (wanted.epsilon, wanted.delta) != _guarantee(had):
+        if kind == "per_site":
+            spent = state.privacy.ledger.epsilon(wanted.delta)
+        else:
+            spent = state.privacy.example_epsilon or 0
+            if spent and wanted.delta < had["delta"]:
+                return (
+                    f"privacy.{kind}.delta is below the {had['delta']:g} that it has been spent at"
+                )
+        is_changed = (wanted.epsilon, wanted.delta) != (had["epsilon"], had["delta"])
+        if spent > wanted.epsilon and is_changed:
             return (
                 f"privacy.{kind}.epsilon is {wanted.epsilon:g}, but that run has spent {spent:.4g}"
             )
@@ -47,11 +53,8 @@ def adopt_job(state: RunState, job: Job) -> None:
     _take(state, job, set(Job.model_fields))
 
 
-def _guarantee(table: dict[str, float]) -> tuple[float, float]:
-    return table["epsilon"], table["delta"]
-
-
 def _take(state: RunState, job: Job, keys: set[str]) -> None:
+    """Record these keys of the job as the run's, and log each that changes."""
     taken = state.job | job.model_dump(include=keys)
     old, new = _in_effect(state.job), _in_effect(taken)
     for key in old | new:

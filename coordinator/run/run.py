@@ -16,16 +16,8 @@ from fedstride.coordinator.rounds import admission
 from fedstride.coordinator.rounds.assignments import Assignments
 from fedstride.coordinator.rounds.round import Close, Draw, Halt, Retry, Round
 from fedstride.coordinator.rounds.scheduler import Scheduler, Steps
-from fedstride.coordinator.run import recording
-from fedstride.coordinator.run.actions import (
-    Action,
-    AddNoise,
-    Aggregate,
-    Commit,
-    Diverged,
-    NextGlobal,
-    Spooled,
-)
+from fedstride.coordinator.run import actions, recording
+from fedstride.coordinator.run.actions import Action, Commit, Diverged, NextGlobal, Spooled
 from fedstride.coordinator.run.resume import adopt_job
 from fedstride.coordinator.run.scores import TRAIN_LOSS, Score, has_losses
 from fedstride.coordinator.run.selection import Failure, ModelSelection
@@ -46,6 +38,8 @@ class Run:
         self.early_end = ""
         """Why the run ends before the job's rounds, if it does."""
         self._last_close: float | None = None
+        self._members: dict[str, int] = {}
+        """Each site's index when the round closed. A revocation may come after that."""
         self._steps = self._run()
 
     def advance(self, time: float, outcome: object = None) -> Action | None:
@@ -77,8 +71,8 @@ class Run:
     def _train(self) -> Steps[Checkpoint]:
         """Run rounds until the job or its [stop] says to end. Returns the model to publish."""
         model = self.state.model
-        if model.head.condemned:
-            raise Failure(model.head.condemned)
+        if model.head.ruined:
+            raise Failure(model.head.ruined)
         while not (stop := (yield from self.selection.early_stop())) and self._has_rounds_left():
             if self._last_close is None:
                 yield from self._begin()
@@ -90,25 +84,27 @@ class Run:
         if not stop:
             yield from self.selection.score_last_and_best()
             stop = yield from self.selection.early_stop()
-        self.early_end = stop.reason if stop else self.early_end
-        return stop.result if stop else model.head
+        if not stop:
+            return model.head
+        self.early_end = stop.reason
+        return stop.result
 
     def _has_rounds_left(self) -> bool:
-        if (is_short := self.state.round < self.job.rounds) and self._budget:
-            spent = (
-                f"epsilon is {self._budget.epsilon:.4g}, and another round would exceed the budget"
-            )
-            self.early_end = spent * self._budget.is_spent
-        return is_short and not self.early_end
+        """Whether the job and its privacy budget allow another round."""
+        if self.state.round >= self.job.rounds:
+            return False
+        if self._budget and self._budget.is_spent:
+            spent = f"epsilon is {self._budget.epsilon:.4g}"
+            self.early_end = f"{spent}, and another round would exceed the budget"
+        return not self.early_end
 
     def _begin(self) -> Steps[None]:
         """Wait for the sites that are new, before the first round that this process trains."""
         members, count = self.state.members, self.job.workers.count
         adopt_job(self.state, self.job)
         if count > members.awaited:
-            yield from self.scheduler.assemble(
-                min(count, len(members.sites) + count - members.awaited)
-            )
+            new = count - members.awaited
+            yield from self.scheduler.assemble(min(count, len(members.sites) + new))
             members.awaited = count
             self._follow_roster()
             yield Commit()
@@ -143,12 +139,10 @@ class Run:
             member.examples = update.examples
         following = yield from self._aggregate(round_, updates)
         checkpoint = following.checkpoint
-        if losses := {
-            name: Score(update.train_loss, update.examples)
-            for name, update in updates.items()
-            if has_losses(update)
-        }:
-            checkpoint.scores.columns[TRAIN_LOSS] = losses
+        for name, update in updates.items():
+            if has_losses(update):
+                losses = checkpoint.scores.columns.setdefault(TRAIN_LOSS, {})
+                losses[name] = Score(update.train_loss, update.examples)
         self.selection.admit(checkpoint, following.step)
         if self._discloses.statistics:
             moves = [round_.moves[name] for name in updates if name in round_.moves]
@@ -169,21 +163,21 @@ class Run:
             self.selection.ranking.require_metric(is_over=False)
 
     def _aggregate(self, round_: Round, updates: Mapping[str, pb.Update]) -> Steps[NextGlobal]:
+        """Ask for the next global. If no site has trained, it is the current one again."""
         state, number, job = self.state, round_.number, self.job
         trained = {name: update for name, update in updates.items() if update.examples}
         source: Spooled | Blob
         if budget := self._budget:
             if not state.privacy.release:  # or else a crash came after it, and it stands
                 deviation = budget.mechanism.noise * budget.guarantee.clip
-                release = yield AddNoise(self._spooled(round_, trained), deviation)
+                release = yield actions.AddNoise(self._spooled(round_, trained), deviation)
                 budget.charge(release, list(updates))
                 yield Commit(is_between_rounds=False)
             assert state.privacy.release
             source = state.privacy.release
             # The algorithm learns nothing of who took part.
-            closing = GlobalRound(
-                number, job.local.lr, [], job.workers.count, budget.mechanism.rate
-            )
+            rate = budget.mechanism.rate
+            closing = GlobalRound(number, job.local.lr, [], job.workers.count, rate)
         elif trained:
             source, closing = self._spooled(round_, trained), self._closing(number, trained)
         else:
@@ -193,12 +187,13 @@ class Run:
             scores = head.scores.only("holdout")
             same = Checkpoint(round=number, blob=head.blob, served=head.served, scores=scores)
             return NextGlobal(same, None, state.model.residual, state.algorithm)
-        following: NextGlobal | Diverged = yield Aggregate(source, closing)
+        following: NextGlobal | Diverged = yield actions.Aggregate(source, closing)
         if isinstance(following, Diverged):
             raise self.selection.diverged(str(following))
         return following
 
     def _draw(self) -> Draw | None:
+        """The sites that privacy fixes for the next round, if it does."""
         privacy = self.state.privacy
         if privacy.survivors and not privacy.release:
             return Draw(privacy.survivors, quorum=len(privacy.survivors))

@@ -55,7 +55,7 @@ class ModelSelection:
             raise self.diverged(alarm)
         recording.close_lines(self._state)
         first, best = self._model.checkpoints[0], self._model.best
-        # It is the last resort and, until every site has scored it, an uncertain yardstick.
+        # The untrained model is kept while it may yet be published, or need more scores.
         is_needed = not first.round and (
             not best or self._is_sampled(first) or bool(self._suspicion(best, first))
         )
@@ -78,7 +78,7 @@ class ModelSelection:
             self.latest = line
 
     def early_stop(self) -> Steps[EarlyStop | None]:
-        """What a sample of the sites suggests is confirmed at all of them first."""
+        """Why [stop] ends the run now, if it does. All sites first confirm what a sample says."""
         while stop := self.ranking.early_stop():
             if not (unconfirmed := [x for x in stop.rests_on if self._lacks_scores(x)]):
                 break
@@ -107,12 +107,12 @@ class ModelSelection:
             yield from self.score(best)
 
     def approve(self, result: Checkpoint) -> Steps[None]:
-        """Raises Failure if the result is ruined."""
+        """Score the result and commit the last lines. Raises Failure if it is ruined."""
         if self._state.metrics.unscored:
             yield from self.score(self._model.head)
         if flaw := (yield from self._flaw(result, needs_quorum=True)):
             reason = f"the model of round {result.round} is ruined: {flaw}"
-            self._model.condemn(result.round, reason)
+            self._model.mark_ruined(result.round, reason)
             raise Failure(reason)
         yield from self.commit()
         self.ranking.require_metric(is_over=True)
@@ -123,7 +123,7 @@ class ModelSelection:
         for good in (*reversed(later), oldest):
             if not (yield from self._flaw(good, needs_quorum=False)) or good is oldest:
                 break
-            self._model.condemn(good.round, reason)
+            self._model.mark_ruined(good.round, reason)
         if not self._model.best:
             self._state.metrics.ranked_by = ""
             self.ranking.see(good)
@@ -159,13 +159,13 @@ class ModelSelection:
         return None
 
     def _suspicion(self, checkpoint: Checkpoint, earlier: Checkpoint) -> str | None:
+        """Why it looks ruined by the scores so far, alone or beside the earlier one."""
         regress = self._divergence.regress(checkpoint.scores, earlier, self.ranking.leading())
         return self._divergence.out_of_bounds(checkpoint) or regress
 
     def _is_sampled(self, first: Checkpoint) -> bool:
         """Whether it is the untrained model, and only some of the sites have scored it."""
-        is_sampling = self._job.workers.chosen < self._job.workers.count
-        return is_sampling and not first.round and self._lacks_scores(first)
+        return self._job.workers.are_sampled and not first.round and self._lacks_scores(first)
 
     def _lacks_scores(self, checkpoint: Checkpoint) -> bool:
         asked = self._scheduler.assignments
@@ -179,11 +179,12 @@ class ModelSelection:
     def _advice(self, reason: str, good: Checkpoint) -> str:
         if SPENT in reason:
             return "A spent budget does not come back, so only other sites can train it further."
-        if self._job.privacy.per_site and self._model.head.condemned:
+        if self._job.privacy.per_site and self._model.head.ruined:
             return "The noise of privacy.per_site needs more sites, or a lower clip."
-        back = f"go back with `fedstride rollback {good.round}`, and "
+        back = ""
         # An update that has cost privacy is only made anew after a rollback.
-        back *= good.round != self._state.round or bool(self._job.privacy.per_example)
+        if good.round != self._state.round or self._job.privacy.per_example:
+            back = f"go back with `fedstride rollback {good.round}`, and "
         return (
             "Check the sites' data, or lower local.lr or algorithm.momentum; "
             f"then {back}run the same command to go on."

@@ -6,7 +6,7 @@ Each part has one owner. It knows its blobs, and what a rollback or a changed jo
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from fedstride.common.privacy.accounting import Ledger
 from fedstride.common.storage.blobs import Blob
@@ -18,6 +18,8 @@ RECENT_CHECKPOINTS = 5
 
 
 class Checkpoint(BaseModel):
+    model_config = ConfigDict(populate_by_name=True)
+
     round: int
     """The round that produced it; 0 for the initial weights."""
     blob: Blob
@@ -26,7 +28,7 @@ class Checkpoint(BaseModel):
     scores: Scores = Scores()
     doubt: str = ""
     """Why its weights look ruined. That counts only if nothing can score it."""
-    condemned: str = ""
+    ruined: str = Field("", alias="condemned")
     """Why the run stopped, if this model is ruined."""
 
     @property
@@ -68,11 +70,12 @@ class ModelState(BaseModel):
 
     def kept(self) -> list[Checkpoint]:
         """One for each round, oldest first."""
-        by_round = {each.round: each for each in filter(None, self._all())}
+        by_round = {each.round: each for each in self._all()}
         return [by_round[number] for number in sorted(by_round)]
 
     def sound(self) -> list[Checkpoint]:
-        return [checkpoint for checkpoint in self.kept() if not checkpoint.condemned]
+        """Those that are kept and not ruined."""
+        return [checkpoint for checkpoint in self.kept() if not checkpoint.ruined]
 
     def best_or_last(self) -> Checkpoint:
         return self.best or self.sound()[-1]
@@ -89,24 +92,26 @@ class ModelState(BaseModel):
         ]
 
     def set_scores(self, checkpoint: Checkpoint, scores: Scores) -> None:
-        for each in filter(None, [checkpoint, *self._all()]):
+        for each in [checkpoint, *self._all()]:
             if (each.round, each.model) == (checkpoint.round, checkpoint.model):
                 each.scores = scores
 
-    def condemn(self, number: int, reason: str) -> None:
+    def mark_ruined(self, number: int, reason: str) -> None:
         """Bar the models of this round and later ones from being published."""
         self.checkpoints = self.kept()
         for checkpoint in self.checkpoints:
-            checkpoint.condemned = checkpoint.condemned or reason * (checkpoint.round >= number)
+            if checkpoint.round >= number and not checkpoint.ruined:
+                checkpoint.ruined = reason
         self.forget_ranks(lambda each: each.round >= number)
 
     def forget_ranks(self, is_gone: Callable[[Checkpoint], bool]) -> None:
-        self.best, self.confirmed = (
-            None if each and is_gone(each) else each for each in (self.best, self.confirmed)
-        )
+        if self.best and is_gone(self.best):
+            self.best = None
+        if self.confirmed and is_gone(self.confirmed):
+            self.confirmed = None
 
-    def _all(self) -> list[Checkpoint | None]:
-        return [self.confirmed, self.best, *self.checkpoints]
+    def _all(self) -> list[Checkpoint]:
+        return [each for each in (self.confirmed, self.best, *self.checkpoints) if each]
 
     def staleness(self) -> str:
         """A warning if model.safetensors is older than the run, or else empty."""
@@ -119,7 +124,7 @@ class ModelState(BaseModel):
 
     def blobs(self) -> Iterator[Blob | None]:
         yield from (self.frozen, self.residual, *(step.difference for step in self.steps))
-        for checkpoint in filter(None, self._all()):
+        for checkpoint in self._all():
             yield from (checkpoint.blob, checkpoint.served)
 
     def roll_back(self, target: Checkpoint) -> None:
@@ -135,9 +140,6 @@ class AlgorithmState(BaseModel):
 
     def blobs(self) -> Iterator[Blob | None]:
         yield from (*self.kept.values(), self.arrays)
-
-    def reset(self) -> None:
-        self.kept, self.numbers, self.arrays = {}, {}, None
 
 
 class PrivacyState(BaseModel):
@@ -212,7 +214,9 @@ class MemberState(BaseModel):
     def blobs(self, *, anchored: bool) -> Iterator[Blob]:
         """What workers keep on their own disks, and so what a simulator must keep for them."""
         for anchor in self.anchors():
-            yield from [anchor.blob] * anchored + [*anchor.state.values()]
+            if anchored:
+                yield anchor.blob
+            yield from anchor.state.values()
 
     def roll_back(self) -> None:
         self.dismissed = []
@@ -276,14 +280,14 @@ class RunState(BaseModel):
 
     def reset_algorithm(self) -> None:
         """Reset it here and at the sites, since the coordinator's state may be a sum of theirs."""
-        self.algorithm.reset()
+        self.algorithm = AlgorithmState()
         for anchor in self.members.anchors():
             anchor.state.pop("memory", None)
 
     def roll_back(self, target: Checkpoint) -> None:
         self.lineage += 1
         self.model.roll_back(target)
-        self.algorithm.reset()
+        self.algorithm = AlgorithmState()
         self.privacy.close_round()
         self.members.roll_back()
         self.metrics.roll_back(target.round)

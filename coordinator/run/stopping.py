@@ -8,6 +8,8 @@ from fedstride.common.job.schema import Job
 from fedstride.coordinator.run.scores import TRAIN_LOSS, Scores, mean
 from fedstride.coordinator.run.state import Checkpoint, Plateau, RunState
 
+_USUAL = [("accuracy", 1), ("loss", -1)]
+
 
 class Metric(NamedTuple):
     key: str
@@ -31,8 +33,7 @@ class EarlyStop(NamedTuple):
 
 class Ranking:
     def __init__(self, job: Job, state: RunState, *, expects_tests: bool) -> None:
-        rule, self._is_sampled = job.stop, job.workers.chosen < job.workers.count
-        self._rule, self._expects_tests = rule, expects_tests
+        self._rule, self._workers, self._expects_tests = job.stop, job.workers, expects_tests
         self._state, self._model, self._metrics = state, state.model, state.metrics
 
     def leading(self) -> list[Metric]:
@@ -73,33 +74,35 @@ class Ranking:
         if key not in head.scores.columns:
             return None
         value, is_of_sites = head.scores.value(key), self.goes_by_sites()
-        if key == TRAIN_LOSS and self._is_sampled:
+        if key == TRAIN_LOSS and self._workers.are_sampled:
             value = self._train_loss_of_all()
         if rule.target is not None and sign * value >= sign * rule.target:
             reason = f"{rule.metric} is {value:.4g}, and the target was {rule.target:g}"
-            return EarlyStop(reason, head, [head] * is_of_sites)
+            return EarlyStop(reason, head, [head] if is_of_sites else [])
         if rule.patience and head.round - plateau.round >= rule.patience:
             reason = f"{rule.metric} has not improved since round {plateau.round}"
-            return EarlyStop(reason, best, [best, head] * is_of_sites)
+            return EarlyStop(reason, best, [best, head] if is_of_sites else [])
         return None
 
     def goes_by_sites(self) -> bool:
         return any(metric.key.startswith("test/") for metric in self.leading())
 
     def require_metric(self, *, is_over: bool) -> None:
-        """Which scores a task gives is known only once it has given some."""
+        """Raise if the task lacks the job's metric. That shows only once it has given scores."""
         if not self._rule.is_named or self.leading() or (self._awaits_tests() and not is_over):
             return
         reported = self._metrics.reported
-        names = [key.partition("/")[2] for key in reported if key.startswith(("holdout", "test"))]
-        if not (names := sorted({*names, *["loss", "train_loss"] * (TRAIN_LOSS in reported)})):
+        names = {key.partition("/")[2] for key in reported if key.startswith(("holdout", "test"))}
+        if TRAIN_LOSS in reported:
+            names |= {"loss", "train_loss"}
+        if not names:
             raise Halted(
                 "[stop] has no score to go by, since no site reports a loss or a test score",
                 "Report one, or remove [stop], and run the same command.",
             )
         raise Halted(
             f"stop.metric is {self._rule.metric}, which the task does not report",
-            f"It reports: {', '.join(names)}. Set one, and run the same command.",
+            f"It reports: {', '.join(sorted(names))}. Set one, and run the same command.",
         )
 
     def _train_loss_of_all(self) -> float:
@@ -116,37 +119,28 @@ class Ranking:
         return self._expects_tests and is_unheard and not has_tests
 
     def _rank(self, checkpoint: Checkpoint, leading: list[Metric]) -> None:
+        """Update the best checkpoint, the best that all sites have scored, and the plateau."""
         model, scores, plateau = self._model, checkpoint.scores, self._metrics.plateau
         if not (checkpoint.round and leading and math.isfinite(scores.value(leading[0].key))):
             return
         entry, earlier = self._as_scored(checkpoint), model.best
-        if (
-            entry.scores.are_complete
-            and self.goes_by_sites()
-            and _beats(entry, model.confirmed, leading)
-        ):
+        is_confirmed = entry.scores.are_complete and self.goes_by_sites()
+        if is_confirmed and _beats(entry, model.confirmed, leading):
             model.confirmed = entry
         if _beats(entry, model.best, leading):
             model.best = entry
         assert model.best
         if model.best.scores.are_complete and model.confirmed:
             model.best = model.confirmed
-        if (
-            earlier
-            and not self._rule.min_change
-            and leading[0].gain(model.best.scores, earlier.scores) > 0
-        ):
-            plateau = Plateau(round=model.best.round, scores=model.best.scores)
+        metric, least, best = leading[0], self._rule.min_change, model.best
+        if earlier and not least and metric.gain(best.scores, earlier.scores) > 0:
+            self._metrics.plateau = Plateau(round=best.round, scores=best.scores)
         elif (
             not plateau
             or plateau.round == checkpoint.round
-            or (
-                plateau.round < checkpoint.round
-                and leading[0].gain(scores, plateau.scores) > self._rule.min_change
-            )
+            or (plateau.round < checkpoint.round and metric.gain(scores, plateau.scores) > least)
         ):
-            plateau = Plateau(round=checkpoint.round, scores=scores)
-        self._metrics.plateau = plateau
+            self._metrics.plateau = Plateau(round=checkpoint.round, scores=scores)
 
     def _as_scored(self, checkpoint: Checkpoint) -> Checkpoint:
         """A copy whose model is the global, if that is what the leading score is of."""
@@ -158,11 +152,10 @@ class Ranking:
 
 
 def _beats(new: Checkpoint, old: Checkpoint | None, leading: list[Metric]) -> bool:
-    """The first metric that differs decides. Of two alike, the later wins."""
+    """Whether `new` is better by the first metric that differs. Of two alike, the later wins."""
     if not old:
         return True
-    decisive = next(filter(None, (metric.gain(new.scores, old.scores) for metric in leading)), 0)
-    return decisive > 0 or (decisive == 0 and new.round >= old.round)
-
-
-_USUAL = [("accuracy", 1), ("loss", -1)]
+    for metric in leading:
+        if gain := metric.gain(new.scores, old.scores):
+            return gain > 0
+    return new.round >= old.round

@@ -57,10 +57,6 @@ class RunStore:
             )
         return Manifest.from_proto(pb.Manifest.FromString(self.folder.manifest.read_bytes()))
 
-    def restore_manifest(self, manifest: Manifest) -> None:
-        if not Blob.of([manifest.encoded]).is_at(self.folder.manifest):
-            files.write_file(self.folder.manifest, manifest.encoded)
-
     def verified(self, blob: Blob, what: str) -> Path:
         if not blob.is_at(self.path(blob)):
             raise FedstrideError(

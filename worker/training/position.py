@@ -12,7 +12,8 @@ import torch
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.seeds import derive
-from fedstride.common.training.batches import Batches, Counted
+from fedstride.common.training.batches import Batches
+from fedstride.common.training.task import Counted
 
 _FORM = struct.Struct("<QQ")
 

@@ -17,9 +17,9 @@ from fedstride.common.logs import log
 from fedstride.common.seeds import derive
 from fedstride.common.site import Site
 from fedstride.common.storage.blobs import map_file
-from fedstride.common.training.batches import Batches, Counted
+from fedstride.common.training.batches import Batches
 from fedstride.common.training.loading import seed_everything
-from fedstride.common.training.task import Task, evaluate, overrides
+from fedstride.common.training.task import Counted, Task, evaluate, overrides
 from fedstride.common.training.weights import Weights
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs, scale_rates

@@ -1,4 +1,4 @@
-"""Drives a run from an event loop: hands it the clock and the news, and does as it says."""
+"""Drives a run from an event loop, and says where it stands in status.json and in the log."""
 
 import asyncio
 import time
@@ -6,14 +6,19 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from fedstride.coordinator.membership.sites import Sites
+from fedstride.common.logs import log
+from fedstride.common.storage import files
+from fedstride.coordinator.membership.sites import Entry, Sites
 from fedstride.coordinator.rounds.round import Wait
 from fedstride.coordinator.rounds.scheduler import TICK, Scheduler
 from fedstride.coordinator.rpc.auth import Auth
 from fedstride.coordinator.run.actions import Notify, Withdraw
 from fedstride.coordinator.run.executor import Executor
+from fedstride.coordinator.run.run import Run
+from fedstride.coordinator.status import State, Status, WorkerStatus, listed_state, run_fields
 
 Result = TypeVar("Result")
+LONG_WAIT = 2.0  # seconds before a wait is worth a log line
 
 
 class Loop:
@@ -108,3 +113,75 @@ async def in_thread(function: Callable[..., Result], *arguments: Any) -> Result:
                 await asyncio.wait([work])
         work.exception()  # no longer anyone's concern
         raise
+
+
+class StatusWriter:
+    def __init__(self, loop: Loop, watch: Callable[[Status], None]) -> None:
+        self._loop, self._watch = loop, watch
+        self._written: Status | None = None
+        self._wait = "", 0.0
+        self._logged = ""
+
+    async def report_forever(self) -> None:
+        try:
+            while True:
+                self._log_long_wait()
+                await self.report()
+                await asyncio.sleep(TICK)
+        except Exception as error:
+            self._loop.fail(error)
+
+    async def report(self, error: str = "") -> None:
+        status = self._snapshot(error)
+        if status != self._written:
+            self._watch(status)
+            path = self._loop.executor.store.folder.status
+            await in_thread(lambda: files.write_record(path, status, durable=False))
+            self._written = status
+
+    def _log_long_wait(self) -> None:
+        reason, now = self._loop.waiting, time.monotonic()
+        if reason != self._wait[0]:
+            self._wait = reason, now
+        elif reason and reason != self._logged and now - self._wait[1] >= LONG_WAIT:
+            log.info("%s", reason)
+            self._logged = reason
+
+    def _snapshot(self, error: str) -> Status:
+        run, end = self._loop.run, self._loop.scheduler.end
+        status = snapshot(run, "running" if run.scheduler.round else "waiting")
+        status.waiting_for, status.error = self._loop.waiting, error or (end.failure if end else "")
+        status.workers = [self._worker(entry) for entry in self._loop.sites.entries]
+        if status.error or end is not None:
+            status.state = "failed" if status.error else "done"
+        return status
+
+    def _worker(self, entry: Entry) -> WorkerStatus:
+        run = self._loop.run
+        state = _activity(run.scheduler, entry.name) if entry.key else listed_state(entry)
+        return WorkerStatus.of(entry.name, state, run.state.members.sites.get(entry.name))
+
+
+def snapshot(run: Run, state: State, error: str = "") -> Status:
+    """All of a status but its workers."""
+    fields = run_fields(run.state) | {"early_end": run.early_end, "latest": run.selection.latest}
+    return Status(state=state, error=error, **fields)
+
+
+def _activity(scheduler: Scheduler, name: str) -> str:
+    roster, round_, now = scheduler.roster, scheduler.round, scheduler.now
+    if name in roster.dismissed:
+        return "finished"
+    if round_ and name in round_.rejected:
+        return f"rejected: {round_.rejected[name]}"
+    if absence := roster.absence(name, now):
+        return absence
+    if name not in roster.connected:
+        return "disconnected"
+    if name not in roster.members:
+        return "loading its task"
+    if round_ and round_.wants(name):
+        return round_.excuse(name, now) or ("training" if round_.trains else "evaluating")
+    if scheduler.sum and scheduler.sum.wants(name):
+        return "summing securely"
+    return "delivered" if round_ and name in round_.accepted else "idle"

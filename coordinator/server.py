@@ -12,15 +12,13 @@ from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
 from fedstride.common.transport.address import Address
 from fedstride.coordinator.folder import CoordinatorFolder
-from fedstride.coordinator.loop import Loop
+from fedstride.coordinator.loop import Loop, StatusWriter
 from fedstride.coordinator.membership import invitations
 from fedstride.coordinator.membership.authority import Authority
 from fedstride.coordinator.membership.sites import Sites
-from fedstride.coordinator.rpc import listener
-from fedstride.coordinator.rpc.service import Service
+from fedstride.coordinator.rpc import service
 from fedstride.coordinator.run.executor import Executor
 from fedstride.coordinator.status import Status
-from fedstride.coordinator.status_writer import StatusWriter
 
 
 @dataclass(frozen=True)
@@ -56,16 +54,16 @@ async def _serve(
 ) -> None:
     authority = invitations.open_authority(state, host.authority)
     earlier = invitations.recorded_address(state)
-    server, bound = listener.listen_for_workers(
+    server, bound = service.listen_for_workers(
         host.listen, authority, job.workers.lease, earlier.port if earlier else None
     )
-    servers = [server, listener.listen_for_health_checks(host.health)] if host.health else [server]
+    servers = [server, service.listen_for_health_checks(host.health)] if host.health else [server]
     advertised = invitations.announce(state, bound, host.advertise)
 
     # A task imports torch, which takes seconds; `invite` works from here on.
     loop = Loop(Executor(job, folder, state, host.device, host.threads), Sites(state))
     status_writer = StatusWriter(loop, watch)
-    server.add_generic_rpc_handlers([Service(loop, authority).handler()])
+    server.add_generic_rpc_handlers([service.Service(loop, authority).handler()])
     # Started first, so that a resumed round is open before any worker asks for it.
     driving = asyncio.create_task(loop.drive())
     async with AsyncExitStack() as stack:

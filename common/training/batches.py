@@ -73,7 +73,7 @@ class Batches:
     def counted(self, skip: int = 0) -> Iterator[Counted]:
         """An epoch, without its first `skip` batches."""
         batches: Iterator[Counted]
-        if draws := self._draws:
+        if (draws := self._draws) is not None:
             draws.skip = skip
             batches = ((batch, draws.sizes.popleft()) for batch in self._batches)
         else:
@@ -105,9 +105,6 @@ class _Draws:
         self._batches, self.sampler = batches, getattr(batches, "sampler", None)
         self.sizes: deque[int] = deque()
         self.skip = 0
-
-    def __bool__(self) -> bool:
-        return True
 
     def __len__(self) -> int:
         return len(cast(Sized, self._batches))

@@ -14,7 +14,7 @@ from fedstride.common.algorithm import Algorithm, Block, GlobalRound
 from fedstride.common.errors import FedstrideError, users_code
 from fedstride.common.job.schema import Job
 from fedstride.common.loading import algorithm_factory
-from fedstride.common.storage.blobs import Blob, Bytes, Draft
+from fedstride.common.storage.blobs import Blob, Bytes, Draft, drafting
 from fedstride.common.tensors import deltas
 from fedstride.common.tensors.compression import Codec
 from fedstride.common.tensors.dtypes import Array, is_floating, narrow, widen
@@ -56,12 +56,12 @@ class GlobalUpdater:
         self, closing: GlobalRound, mean: Iterable[Bytes], updates: Sequence[Path] | None
     ) -> NextGlobal:
         """Saves the next global. `mean` comes in blocks; the algorithm may read any `updates`."""
-        store, previous = self._store, self._state.algorithm
+        store, folder, previous = self._store, self._store.folder.checkpoints, self._state.algorithm
         start, algorithm = store.path(self._state.model.head.blob), self._new_algorithm()
         algorithm.numbers = dict(previous.numbers)
         algorithm.arrays = load_file(store.path(previous.arrays)) if previous.arrays else {}
         with ExitStack() as stack:
-            kept = {name: stack.enter_context(store.drafting()) for name in algorithm.keeps}
+            kept = {name: stack.enter_context(drafting(folder)) for name in algorithm.keeps}
             earlier = {
                 name: stack.enter_context(store.path(blob).open("rb"))
                 for name, blob in previous.kept.items()
@@ -69,7 +69,7 @@ class GlobalUpdater:
             step = _AlgorithmStep(algorithm, closing, start, updates, earlier, kept)
             combines = type(algorithm).combine is not Algorithm.combine
             serves_other = self._averages or algorithm.looks_ahead
-            served = stack.enter_context(store.drafting()) if serves_other else None
+            served = stack.enter_context(drafting(folder)) if serves_other else None
 
             def pieces() -> Iterator[Bytes]:
                 if not (served or combines):

@@ -83,21 +83,19 @@ class Assignments:
     def of(self, round_: Round, name: str) -> pb.Assignment:
         state, member = self._state, self._state.members.sites.get(name)
         shared, arrays = state.algorithm.kept.get("shared"), state.algorithm.arrays
-        assignment = self.delivering(round_.scored or state.model.head.blob)
-        assignment.MergeFrom(
-            pb.Assignment(
-                round_id=self.round_id(round_, name),
-                train=round_.trains,
-                evaluate=self.sites_evaluate,
-                probe=self.sites_probe and not round_.trains,
-                anchor=member.anchor.to_proto() if member and member.anchor else None,
-                granted=self.is_small(self.update_size),
-                numbers=state.algorithm.numbers,
-                shared=shared.to_proto() if shared and round_.trains else None,
-                arrays=arrays.to_proto() if arrays and round_.trains else None,
-                sums=self._sums if self.sums.size and round_.trains else None,
-            )
+        assignment = pb.Assignment(
+            round_id=self.round_id(round_, name),
+            train=round_.trains,
+            evaluate=self.sites_evaluate,
+            probe=self.sites_probe and not round_.trains,
+            anchor=member.anchor.to_proto() if member and member.anchor else None,
+            granted=self.is_small(self.update_size),
+            numbers=state.algorithm.numbers,
+            shared=shared.to_proto() if shared and round_.trains else None,
+            arrays=arrays.to_proto() if arrays and round_.trains else None,
+            sums=self._sums if self.sums.size and round_.trains else None,
         )
+        assignment.MergeFrom(self.delivering(round_.scored or state.model.head.blob))
         return assignment
 
     def delivering(self, model: Blob) -> pb.Assignment:

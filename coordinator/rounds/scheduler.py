@@ -106,9 +106,8 @@ class Scheduler:
             return UNWANTED
         if update.round_id != self.assignments.round_id(round_, name):
             return UNWANTED
-        if malformed := screen(
-            update, self.assignments, trains=round_.trains, needs_keys=self.exchanges_keys
-        ):
+        trains, needs_keys = round_.trains, self.exchanges_keys
+        if malformed := screen(update, self.assignments, trains=trains, needs_keys=needs_keys):
             return self.reject(name, malformed)
         if self.assignments.discloses.epsilon and update.epsilon > 0:
             privacy.example_epsilon = max(update.epsilon, privacy.example_epsilon or 0)

@@ -19,6 +19,7 @@ from fedstride.coordinator.membership.sites import Refused, Sites
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Result = TypeVar("Result")
+_Body: TypeAlias = Callable[[Any, Context, "Caller"], Coroutine[Any, Any, Result]]
 
 REVOKED = "this worker's access was revoked, or its site has enrolled another worker"
 
@@ -57,11 +58,7 @@ class Auth:
         self._allowances: dict[str, tuple[float, float]] = {}
 
     async def serve(
-        self,
-        method: str,
-        body: Callable[[Any, Context, Caller], Coroutine[Any, Any, Result]],
-        request: Any,
-        context: Context,
+        self, method: str, body: _Body[Result], request: Any, context: Context
     ) -> Result:
         try:
             caller = self._identify(context, enrolling=method == "Enrol")

@@ -1,6 +1,9 @@
-"""Routes the gRPC methods, and serves the two of them that carry no tensors."""
+"""The gRPC server: its methods, of which it serves the two without tensors, and its ports."""
 
 import asyncio
+import errno
+import resource
+import socket
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
@@ -11,10 +14,14 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+from grpc_health.v1 import health, health_pb2_grpc
 
+from fedstride.common import limits
+from fedstride.common.errors import FedstrideError
 from fedstride.common.storage.blobs import Blob
+from fedstride.common.transport.address import Address
 from fedstride.common.transport.credentials import fingerprint
-from fedstride.common.transport.grpc_io import SERVICE, reader
+from fedstride.common.transport.grpc_io import SERVICE, keepalive_options, reader
 from fedstride.coordinator.loop import Loop, in_thread
 from fedstride.coordinator.membership.authority import Authority
 from fedstride.coordinator.rpc.auth import Abort, Caller, Context
@@ -129,3 +136,75 @@ def _requested_key(signing_request: bytes) -> CertificatePublicKeyTypes:
         if is_p256 and request.is_signature_valid:
             return key
     raise Abort(grpc.StatusCode.INVALID_ARGUMENT, "not a signing request for a P-256 key")
+
+
+def listen_for_workers(
+    address: Address, authority: Authority, lease: float, earlier_port: int | None
+) -> tuple[grpc.aio.Server, Address]:
+    """Serve with mutual TLS. For port 0, try `earlier_port` first, since workers look there."""
+    connections = min(limits.CONNECTIONS, _raise_descriptor_limit() * 2 // 3)
+    server = grpc.aio.server(
+        options=[
+            # A long timeout, since a ping may wait behind chunks. Leases find dead workers.
+            *keepalive_options(lease, least_timeout=limits.CHUNK_SECONDS),
+            ("grpc.http2.min_ping_interval_without_data_ms", 500),
+            # Left to probe, gRPC would let each upload run tens of megabytes ahead of the spool.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", limits.UPLOAD_WINDOW),
+            ("grpc.so_reuseport", 0),  # or two coordinators would share a port silently
+            ("grpc.max_concurrent_streams", limits.STREAMS_PER_CONNECTION),
+            ("grpc.max_allowed_incoming_connections", connections),
+            ("grpc.max_connection_idle_ms", 3_600_000),  # with no call, so never a worker's stream
+            ("grpc.server_handshake_timeout_ms", 20_000),
+        ]
+    )
+    key, chain = authority.server_identity()
+    credentials = grpc.ssl_server_credentials(
+        [(key.encode(), chain.encode())], authority.root.encode(), require_client_auth=True
+    )
+    earlier = address._replace(port=earlier_port or 0)
+    if address.port == 0 and earlier.port and not _bind_error(earlier):
+        address = earlier
+    return server, _bind(server, address, credentials)
+
+
+def listen_for_health_checks(address: Address) -> grpc.aio.Server:
+    """Serve health checks in plain text, as Kubernetes needs. They say only that it is up."""
+    server = grpc.aio.server(
+        options=[("grpc.so_reuseport", 0), ("grpc.max_allowed_incoming_connections", 64)]
+    )
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    _bind(server, address, grpc.insecure_server_credentials())
+    return server
+
+
+def _bind(
+    server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials
+) -> Address:
+    # Asked first, since gRPC gives no cause, and is content with one of a name's addresses.
+    if not (error := _bind_error(address)):
+        with suppress(RuntimeError):
+            return address._replace(port=server.add_secure_port(str(address), credentials))
+    raise FedstrideError(f"Cannot listen on {address}: {error or 'gRPC could not bind it'}.")
+
+
+def _bind_error(address: Address) -> str | None:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            return "the port is already in use. Stop what holds it, or choose another"
+        return str(error.strerror)
+    return None
+
+
+def _raise_descriptor_limit() -> int:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    wanted = 2 * limits.CONNECTIONS
+    with suppress(ValueError):  # macOS has a ceiling below its hard limit
+        soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

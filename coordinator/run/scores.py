@@ -37,23 +37,17 @@ class Scores(BaseModel):
     def of_holdout(cls, values: Mapping[str, float]) -> "Scores":
         return cls(columns={f"holdout/{name}": {"": Score(x, 1)} for name, x in values.items()})
 
-    def with_reports(
-        self,
-        reports: Mapping[str, pb.Update],
-        *,
-        are_of_global: bool = False,
-        are_complete: bool = False,
-    ) -> "Scores":
+    def with_reports(self, reports: Mapping[str, pb.Update]) -> "Scores":
         """These scores, with what the sites report in place of earlier test scores."""
         added: dict[str, BySite] = {}
         for site, report in reports.items():
             for name, value in sorted(report.test.items()):
                 examples = report.scored_examples.get(name, report.test_examples)
                 added.setdefault(f"test/{name}", {})[site] = Score(value, examples)
-            if examples := report.probed_examples or (report.examples * has_losses(report)):
+            if examples := report.probed_examples or (report.examples if has_losses(report) else 0):
                 added.setdefault(PROBE_LOSS, {})[site] = Score(report.first_loss, examples)
         kept = {key: each for key, each in self.columns.items() if not key.startswith("test/")}
-        return Scores(columns=kept | added, are_of_global=are_of_global, are_complete=are_complete)
+        return Scores(columns=kept | added)
 
     def only(self, *sources: str) -> "Scores":
         kept = {key: each for key, each in self.columns.items() if key.split("/")[0] in sources}

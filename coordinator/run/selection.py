@@ -38,7 +38,8 @@ class ModelSelection:
     def take_scores(self, reports: Mapping[str, pb.Update], *, watch: bool = True) -> None:
         """Take in what a round's sites say of the global that they started from."""
         head = self._model.head
-        scores = head.scores.with_reports(reports, are_of_global=head.model != head.blob)
+        scores = head.scores.with_reports(reports)
+        scores.are_of_global = head.model != head.blob
         scores.are_complete = (
             not scores.are_of_global
             and reports.keys() >= self._scheduler.roster.members.keys()
@@ -97,7 +98,9 @@ class ModelSelection:
             raise Failure(decision.reason)
         order = self._scheduler.roster.members
         reports = dict(sorted(round_.accepted.items(), key=lambda item: order.get(item[0], -1)))
-        self._record(checkpoint, checkpoint.scores.with_reports(reports, are_complete=True))
+        scores = checkpoint.scores.with_reports(reports)
+        scores.are_complete = True
+        self._record(checkpoint, scores)
 
     # At the end
 

@@ -1,12 +1,11 @@
 """The run on disk. Replacing run.json is the one act that moves it forward."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.storage import files
-from fedstride.common.storage.blobs import Blob, Bytes, Draft, drafting, map_file, save
+from fedstride.common.storage.blobs import Blob, Bytes, map_file, save
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.tensors.safetensors_file import write_model
 from fedstride.coordinator.folder import CoordinatorFolder
@@ -27,9 +26,6 @@ class RunStore:
 
     def put(self, pieces: Iterable[Bytes]) -> Blob:
         return save(files.make_folder(self.folder.checkpoints), pieces)
-
-    def drafting(self) -> AbstractContextManager[Draft]:
-        return drafting(self.folder.checkpoints)
 
     def holds_a_run(self) -> bool:
         """Whether a run has begun. Raises if run.json is lost, so that no new run replaces it."""

@@ -14,13 +14,13 @@ from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, map_file
 from fedstride.common.training.devices import DeviceChoice
 from fedstride.common.training.loading import find_task
+from fedstride.coordinator.loop import snapshot
 from fedstride.coordinator.rounds.round import Wait
 from fedstride.coordinator.rounds.scheduler import TICK
 from fedstride.coordinator.run.actions import AddNoise, Aggregate, Notify, Spooled, Withdraw
 from fedstride.coordinator.run.executor import Executor
 from fedstride.coordinator.run.state import Member
 from fedstride.coordinator.status import State
-from fedstride.coordinator.status_writer import snapshot
 from fedstride.launch import Launch, processes
 from fedstride.monitor.watching import watching
 from fedstride.proto import federation_pb2 as pb

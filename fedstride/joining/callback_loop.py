@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.common.storage.blobs import Blob
+from fedstride.common.training.batches import count_drawn
 from fedstride.joining.api import membership_of, start
 from fedstride.joining.script import Evaluate, Round, Script
 from fedstride.joining.session import weights_of
@@ -134,10 +135,7 @@ def examples_drawn(loader: Any) -> int | None:
     sampler = getattr(batches, "sampler", None) if batches is not None else loader.sampler
     if isinstance(sampler, DistributedSampler):  # it pads the ranks' shares to one length
         held = min(held, length(sampler.dataset) or 0)
-    if isinstance(sampler, Sized):
-        drawn = len(sampler)
-    else:
-        drawn = sum(map(len, batches)) if length(batches) else held
+    drawn = count_drawn(sampler, batches) if isinstance(sampler, Sized) or length(batches) else held
     ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
     return min(held, drawn * ranks // shards)
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from benchmarks.convergence.trials import TUNING_SEED, Curve, Setting, trial
-from fedstride.common.algorithm_settings import BUILT_IN
+from fedstride.common.job.schema import BUILT_IN
 
 TRIALS = 8
 Keys = dict[str, Any]

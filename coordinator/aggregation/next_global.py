@@ -14,6 +14,7 @@ from fedstride.common.algorithm import Algorithm, Block, GlobalRound
 from fedstride.common.errors import FedstrideError, users_code
 from fedstride.common.job.schema import Job
 from fedstride.common.loading import algorithm_factory
+from fedstride.common.logs import log
 from fedstride.common.storage.blobs import Blob, Bytes, Draft, drafting
 from fedstride.common.tensors import deltas
 from fedstride.common.tensors.compression import Codec
@@ -51,6 +52,8 @@ class GlobalUpdater:
             shapes = {spec.name: spec.shape for spec in packing.wide.tensors}
             with users_code():
                 self.sums = Sums.of(algorithm.declare_sums(shapes))
+        elif type(algorithm).declare_sums is not Algorithm.declare_sums:
+            log.warning("the algorithm gets no sums under differential privacy or a robust mean")
 
     def next_global(
         self, closing: GlobalRound, mean: Iterable[Bytes], updates: Sequence[Path] | None

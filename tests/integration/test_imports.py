@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -102,3 +103,11 @@ def test_only_our_own_commands_silence_grpc():
     environment = {key: value for key, value in os.environ.items() if key != "GRPC_VERBOSITY"}
     output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert (output.split()[0], output.split()[-1]) == ("None", "NONE")
+
+
+def test_every_benchmark_imports():
+    """No other test runs them. Their `programs` need the peers' own environments."""
+    root = Path(__file__).parents[2]
+    files = [*root.glob("benchmarks/*.py"), *root.glob("benchmarks/convergence/[!_]*.py")]
+    names = [".".join(file.relative_to(root).with_suffix("").parts) for file in files]
+    subprocess.run([sys.executable, "-c", f"import {', '.join(names)}"], cwd=root, check=True)

@@ -81,5 +81,6 @@ def test_a_flawed_sum_is_named(fed, flaw, error):
 
 
 def test_a_median_asks_for_no_sums(fed):
-    job(fed, {"algorithm": {"aggregate": "median"}}).simulate("--processes=1").succeeds()
+    run = job(fed, {"algorithm": {"aggregate": "median"}}).simulate("--processes=1")
+    assert "the algorithm gets no sums" in run.succeeds().stderr
     assert fed.model()["w"].item() == 4.5  # 3, and then the middle of 3.5 and 5.5

@@ -85,6 +85,7 @@ def test_the_two_sides_of_a_task_never_import_each_other(fed):
         pass
     sides = {"fedstride.coordinator", "fedstride.worker"}
     assert (served & sides, worked & sides) == ({"fedstride.coordinator"}, {"fedstride.worker"})
+    assert "ml_dtypes" not in served | worked  # it is slow to import, and float32 needs none
 
     for command in (["export", "1", "--out", "first.safetensors"], ["rollback", "1"]):
         with fresh(fed, *command, "--state", fed.state) as modules:

@@ -84,7 +84,8 @@ class Batches:
 
     def spread(self, count: int) -> Iterator[Counted]:
         """So many batches from all over an epoch, since data that is not shuffled may be sorted."""
-        gap = 1 if self.is_shuffled else max(1, len(self) // count)
+        reach = 100_000 if self.can_skip else 200  # batches, since passing over them takes time
+        gap = 1 if self.is_shuffled else max(1, min(len(self), reach) // count)
         if self.can_skip and gap > 1:
             return (next(self.counted(index * gap)) for index in range(count))
         return itertools.islice(self.counted(), 0, count * gap, gap)

@@ -81,3 +81,16 @@ class Sorted(IterableDataset):
 @pytest.mark.parametrize("data", [DataLoader(NINE, 1), Sorted()])
 def test_a_few_batches_of_sorted_data_come_from_all_over_it(data):
     assert [batch[0].item() for batch, _ in Batches(data, 1, CPU).spread(3)] == [0, 3, 6]
+
+
+class Vast(IterableDataset):
+    def __len__(self):
+        return 10**12
+
+    def __iter__(self):
+        return iter(range(10**12))
+
+
+@pytest.mark.parametrize(("data", "second"), [(DataLoader(range(10**12)), 50_000), (Vast(), 100)])
+def test_a_few_batches_of_vast_data_come_from_near_its_start(data, second):
+    assert [batch.item() for batch, _ in Batches(data, 1, CPU).spread(2)] == [0, second]

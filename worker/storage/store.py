@@ -98,8 +98,8 @@ def find_inputs(
     def held(what: str, named: pb.Blob, beside: Blob | None = None) -> Path | None:
         path = find(blob, beside) if (blob := Blob.if_named(named)) else None
         if blob and not path:
-            number = assignment.round_id.round
-            log.warning("the %s is damaged or missing, so round %d does without", what, number)
+            text = "the %s is damaged or missing, so round %d does without (%s)"
+            log.warning(text, what, assignment.round_id.round, blob.digest)
         return path
 
     anchor, beside = assignment.anchor, Blob.if_named(assignment.anchor.blob)

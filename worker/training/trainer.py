@@ -75,7 +75,7 @@ class Trainer(LocalTrainer):
             update.test_examples = scores.examples
             weights.refresh()
         if assignment.probe and "loss" not in update.test and self._train.examples:
-            update.first_loss, update.probed_examples = self._probe(inputs.start)
+            update.first_loss, update.probed_examples = self._probe(inputs.start, check)
         if assignment.train and self._train.examples and len(self._train):
             self._begin("train", number, inputs.start, self._train)
             steps = self.steps
@@ -95,11 +95,11 @@ class Trainer(LocalTrainer):
         batches.forget()
 
     @users_code()
-    def _probe(self, start: Path) -> tuple[float, int]:
+    def _probe(self, start: Path, check: Check) -> tuple[float, int]:
         """The model's loss on a few training batches, which are the same for every model."""
         self._begin("probe", 0, start, self._train)
         losses, needs_training_mode = Losses(), False
-        for batch, examples in self._train.spread(PROBE_BATCHES):
+        for batch, examples in _checked(self._train.spread(PROBE_BATCHES), check):
             if not needs_training_mode:
                 try:
                     with torch.no_grad():

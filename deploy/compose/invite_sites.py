@@ -16,10 +16,10 @@ from fedstride.launch.errors import reporting_errors
 HOURS = 24
 
 
-def invite_sites(state: CoordinatorFolder, invitations: Path, address: Address) -> None:
+def invite_sites(state: CoordinatorFolder, folders: Path, address: Address) -> None:
     known = {entry.name: entry for entry in Sites(state).entries}
     # By length first, so that site-10 takes its index after site-9.
-    for folder in sorted(invitations.iterdir(), key=lambda path: (len(path.name), path.name)):
+    for folder in sorted(folders.iterdir(), key=lambda path: (len(path.name), path.name)):
         entry = known.get(folder.name)
         if entry and entry.revoked:
             print(f"{folder.name} is revoked, and stays so until you invite it")
@@ -32,6 +32,6 @@ def invite_sites(state: CoordinatorFolder, invitations: Path, address: Address) 
 
 
 if __name__ == "__main__":
-    state, invitations, address = sys.argv[1:]
+    state, folders, address = sys.argv[1:]
     with reporting_errors():
-        invite_sites(CoordinatorFolder(Path(state)), Path(invitations), Address.parse(address))
+        invite_sites(CoordinatorFolder(Path(state)), Path(folders), Address.parse(address))

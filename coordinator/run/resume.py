@@ -28,14 +28,10 @@ def incompatibility(state: RunState, job: Job) -> str | None:
         else:
             spent = state.privacy.example_epsilon or 0
             if spent and wanted.delta < had["delta"]:
-                return (
-                    f"privacy.{kind}.delta is below the {had['delta']:g} that it has been spent at"
-                )
+                return f"{key}.delta is below the {had['delta']:g} that it has been spent at"
         is_changed = (wanted.epsilon, wanted.delta) != (had["epsilon"], had["delta"])
         if spent > wanted.epsilon and is_changed:
-            return (
-                f"privacy.{kind}.epsilon is {wanted.epsilon:g}, but that run has spent {spent:.4g}"
-            )
+            return f"{key}.epsilon is {wanted.epsilon:g}, but that run has spent {spent:.4g}"
     return None
 
 

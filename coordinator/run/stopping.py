@@ -108,15 +108,17 @@ class Ranking:
     def _train_loss_of_all(self) -> float:
         """The mean of every site's latest; NaN until each has trained."""
         sites, losses = self._state.members.sites, self._metrics.train_losses
-        if any(member.examples is None for member in sites.values()):
+        if self._has_unheard_sites():
             return math.nan
         return mean({name: loss for name, loss in losses.items() if name in sites})
 
     def _awaits_tests(self) -> bool:
         """Whether a site that has not been chosen yet may bring the first test scores."""
-        is_unheard = any(each.examples is None for each in self._state.members.sites.values())
         has_tests = any(key.startswith("test/") for key in self._metrics.reported)
-        return self._expects_tests and is_unheard and not has_tests
+        return self._expects_tests and self._has_unheard_sites() and not has_tests
+
+    def _has_unheard_sites(self) -> bool:
+        return any(member.examples is None for member in self._state.members.sites.values())
 
     def _rank(self, checkpoint: Checkpoint, leading: list[Metric]) -> None:
         """Update the best checkpoint, the best that all sites have scored, and the plateau."""

@@ -61,7 +61,7 @@ class Images(Task):
 def compare(name: str, model: nn.Module, steps: int, folder: Path) -> list[object]:
     task, weights = Images(model, steps), Weights(model)
     packing, recipe = weights.manifest.moving, Recipe(local=Local(batch_size=BATCH, lr=LR))
-    trainer = Trainer(task, weights, recipe, Site("a", None, 0, 1), torch.device("cpu"), False)
+    trainer = Trainer(task, weights, recipe, Site("a", None, 0, 1), torch.device("cpu"), False, 2)
     hooks = AlgorithmHooks(weights, partial(Stride, 0.8), LR)
     assignment = pb.Assignment(round_id=pb.RoundId(round=2), anchor=pb.Anchor(round=1), train=True)
     start = folder / save(folder, weights.pack(packing)).digest

@@ -26,6 +26,10 @@ KNOWN_SIZE = "rounds of a known size"
 TASK = "a loop that the worker itself runs"
 STEPS = "each site's number of steps"
 RATE = "a learning rate"
+STEADY_RATE = "one learning rate for every step"
+BATCH_GRADIENT = "a batch's own gradient"
+BATCHES = "batches of a fixed size"
+OVERFLOWS = "to skip the steps that overflow"
 
 # What a feature can need of each worker's version. A change to one's meaning takes a new name.
 WORKER_FEATURES = "site-state", "secure-sum", "dp-sgd", "named-sums"
@@ -59,7 +63,12 @@ FEATURES = [
         "privacy.per_example",
         lambda job: job.privacy.per_example,
         [TASK],
-        {STEPS: "which is withheld"},
+        {
+            STEPS: "which is withheld",
+            BATCH_GRADIENT: "and privacy.per_example.clip bounds each example's already",
+            BATCHES: "and these are drawn; raise local.batch_size, which takes no more memory",
+            OVERFLOWS: 'which would tell of the examples; use "bfloat16"',
+        },
         DP_SGD,
     ),
     Feature(
@@ -87,9 +96,25 @@ FEATURES = [
     ),
     Feature("local.steps", lambda job: job.local.steps, worker_feature=SITE_STATE),
     Feature(
+        "local.keep_optimizer", lambda job: job.local.keep_optimizer, worker_feature=SITE_STATE
+    ),
+    Feature("local.clip", lambda job: job.local.clip, [BATCH_GRADIENT]),
+    Feature("local.accumulate", lambda job: job.local.accumulate > 1, [BATCHES]),
+    Feature(
+        'local.precision = "float16"',
+        lambda job: job.local.precision == "float16",
+        [OVERFLOWS],
+        worker_feature=SITE_STATE,
+    ),
+    Feature(
+        "local.schedule or local.warmup",
+        lambda job: job.local.is_scheduled,
+        rules_out={STEADY_RATE: "to infer a site's gradient from its move"},
+    ),
+    Feature(
         "scaffold",
         lambda job: job.algorithm.name == "scaffold",
-        [SINGLE_UPDATES, WHOLE_UPDATES, STEPS, RATE],
+        [SINGLE_UPDATES, WHOLE_UPDATES, STEPS, RATE, STEADY_RATE],
         worker_feature=SITE_STATE,
     ),
     Feature("workers.quorum", lambda job: job.workers.quorum, [KNOWN_SIZE]),
@@ -135,12 +160,17 @@ def refuse_conflicts(job: "Job") -> None:
             f"{CAP} must be at least 1/{chosen} with {chosen} workers a round, or their shares "
             "could not add up to 1"
         )
+    if job.local.warmup and job.local.warmup >= job.rounds:
+        raise ValueError(
+            f"local.warmup counts rounds, not steps, and must be below rounds, {job.rounds}"
+        )
 
 
 def refuse_idle_keys(job: "Job") -> None:
     """For a job as a user wrote it. One that was stored holds every key, with defaults."""
     algorithm, privacy = job.algorithm, job.privacy
     scripts = "in a job that names weights, since each site's script runs its own loop"
+    of_the_loop = "epochs", "steps", "batch_size", "clip", "accumulate", "precision"
     idle = [
         ("privacy.range", not privacy.secure_aggregation, f"without {MASKS}"),
         ("privacy.range", privacy.per_site, f"with {PER_SITE}, whose clip bounds each move"),
@@ -152,7 +182,7 @@ def refuse_idle_keys(job: "Job") -> None:
         (CAP, algorithm.aggregate != "mean", f"with a {algorithm.aggregate}, which has no shares"),
         (CAP, privacy.is_differential, "under differential privacy, where all sites weigh alike"),
         ("stop.min_change", not job.stop.patience, "without stop.patience"),
-        *((f"local.{key}", job.weights, scripts) for key in ("epochs", "steps", "batch_size")),
+        *((f"local.{key}", job.weights, scripts) for key in (*of_the_loop, "keep_optimizer")),
         ("workers.data", job.weights, scripts),
         *(
             (f"algorithm.{key}", True, "beside the option of that name")

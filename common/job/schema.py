@@ -216,6 +216,20 @@ class Local(Section):
     steps: Count | None = Field(None, description=WHOLE)
     batch_size: Count = Field(32, description=WHOLE)
     lr: float = Field(0.05, ge=0, description="a number, 0 or more")
+    schedule: Annotated[Literal["constant", "cosine", "linear"], any_case] = Field(
+        "constant", description='"constant", "cosine" or "linear"'
+    )
+    warmup: float = Field(0.0, ge=0, description="a number of rounds, 0 or more")
+    clip: float | None = Field(None, gt=0, description=POSITIVE)
+    accumulate: Count = Field(1, description=WHOLE)
+    precision: Annotated[Literal["float32", "bfloat16", "float16"], any_case] = Field(
+        "float32", description='"float32", "bfloat16" or "float16"'
+    )
+    keep_optimizer: bool = Field(False, description="true or false")
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.schedule != "constant" or self.warmup > 0
 
     @model_validator(mode="after")
     def _one_length(self) -> "Local":

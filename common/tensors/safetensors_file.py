@@ -40,18 +40,24 @@ def write_model(
     """Writes the tensors, given by their first names. A tied one is written under each name."""
     roles = json.dumps([(spec.names, spec.role) for spec in manifest.tensors])
     metadata = {"format": "pt", ROLES: roles} | ({} if round_ is None else {ROUND: str(round_)})
+    with files.replacing(path) as draft, files.open_private(draft, "wb") as file:
+        file.writelines(encode(manifest.by_name, tensors, metadata))
+
+
+def encode(
+    specs: Mapping[str, TensorSpec], tensors: Mapping[str, Bytes], metadata: Mapping[str, str]
+) -> list[Bytes]:
+    """The pieces of a safetensors file, with no copy of the tensors."""
     header: dict[str, object] = {"__metadata__": metadata}
     # Wider dtypes come first, so each is aligned with no padding.
-    ordered = sorted(manifest.by_name.items(), key=lambda item: -ITEM_SIZES[item[1].dtype])
+    ordered = sorted(specs.items(), key=lambda item: -ITEM_SIZES[item[1].dtype])
     stop = 0
     for name, spec in ordered:
         place = [stop, stop := stop + spec.size]
         header[name] = {"dtype": CODES[spec.dtype], "shape": spec.shape, "data_offsets": place}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with files.replacing(path) as draft, files.open_private(draft, "wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.writelines(tensors[spec.name] for _, spec in ordered)
+    return [len(text).to_bytes(8, "little") + text, *(tensors[spec.name] for _, spec in ordered)]
 
 
 class WeightsFile:

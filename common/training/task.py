@@ -43,8 +43,11 @@ class Task(ABC):
         return nn.functional.cross_entropy(*_predict(model, batch))
 
     def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
-        """The optimiser, which is made anew each round."""
+        """The optimiser, which is made anew each round. `local.keep_optimizer` keeps its state."""
         return torch.optim.SGD(parameters, lr=lr)
+
+    def begin_round(self, model: nn.Module, number: int, rounds: int) -> None:  # noqa: B027
+        """Before a site trains round `number` (from 1) of `rounds`, with the global loaded."""
 
     def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | float]:
         """The batch's mean of each score."""

@@ -17,7 +17,8 @@ from fedstride.common.storage.blobs import map_file
 from fedstride.joining.hooks import StepHooks
 from fedstride.joining.session import RoundWork, weights_of
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.training.trainer import Losses
+from fedstride.worker.training.losses import Losses
+from fedstride.worker.training.schedule import Schedule
 
 Evaluate: TypeAlias = Callable[[Any], Mapping[str, Tensor | float]]
 Agree: TypeAlias = Callable[[int], int]
@@ -30,15 +31,25 @@ class Round:
 
     number: int
     """From 1. It may skip rounds that this site is not chosen for, or repeat one."""
+    rounds: int
+    """The job's number of rounds."""
     site: Site
     seed: int
     """Derived from the job's seed, the round and the site. Seeding with it is up to the script."""
-    lr: float
-    """The job's local.lr, for a script that wants to follow it."""
     options: dict[str, Any]
     is_withdrawn: Callable[[], bool] = field(repr=False)
     """Whether the round has gone on without this site. Every rank must ask, or none."""
+    schedule: Schedule = field(repr=False)
     losses: Losses = field(default_factory=Losses, repr=False)
+
+    @property
+    def lr(self) -> float:
+        """The job's learning rate at the round's middle step, for a script that follows it."""
+        return self.lr_at(self.schedule.steps // 2)
+
+    def lr_at(self, step: int) -> float:
+        """The job's local.lr under its schedule and warm-up, at this step of the round, from 0."""
+        return self.schedule.local.lr * self.schedule.factor(step)
 
     def report(self, loss: Tensor | float, examples: int = 1) -> None:
         """A batch's mean training loss. The round's is their mean, weighted by `examples`."""
@@ -80,7 +91,8 @@ class Script:
             weights.load(weights.manifest.moving, map_file(work.inputs.start))
         if assignment.train and self._examples:
             # Rank 0's, since ranks with different betas would drift apart.
-            steps, round_ = agree(self._steps), _round(work, agree)
+            steps = agree(self._steps)
+            round_ = _round(work, steps, agree)
             work.session.hooks.begin(assignment, work.inputs, steps)
             self.hooks.begin(work.session.hooks, steps)
             yield round_
@@ -106,16 +118,17 @@ class Script:
         )
 
 
-def _round(work: RoundWork, agree: Agree) -> Round:
+def _round(work: RoundWork, steps: int, agree: Agree) -> Round:
     recipe, site = work.session.recipe, work.session.run_info.site
-    number = work.assignment.round_id.round
+    number, rounds = work.assignment.round_id.round, work.session.run_info.rounds
     return Round(
         number=number,
+        rounds=rounds,
         site=Site(site.name, None, site.index, site.count),
         seed=derive(recipe.seed, "train", number, site.index),
-        lr=recipe.local.lr,
         options=recipe.options,
         is_withdrawn=lambda: bool(agree(work.is_withdrawn())),
+        schedule=Schedule(recipe.local, rounds, number, steps),
     )
 
 

@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 from torch.utils.data import DataLoader, IterableDataset
 
-from fedstride.common.errors import SharedError, users_code
+from fedstride.common.errors import SharedError
 from fedstride.common.job.schema import Guarantee
 from fedstride.common.logs import log
 from fedstride.common.privacy import secure_random
@@ -26,15 +26,17 @@ from fedstride.common.training.task import Task
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.privacy.policy import changed_buffer
 from fedstride.worker.privacy.snapshot import Snapshot
-from fedstride.worker.training.hooks import AlgorithmHooks, scale_rates
+from fedstride.worker.training.hooks import AlgorithmHooks, Inputs
+from fedstride.worker.training.losses import Losses
+from fedstride.worker.training.step import AnyOptimizer, Loss, training_loss
 from fedstride.worker.training.trainer import Trainer
 
 
 class PrivateTrainer(Trainer):
     _changed_buffer = ""
 
-    def spread_budget(self, guarantee: Guarantee, rounds: int) -> None:
-        """Choose the noise that makes the budget last for so many rounds."""
+    def spread_budget(self, guarantee: Guarantee) -> None:
+        """Choose the noise that makes the budget last for the job's rounds."""
         self._guarantee, self._batch_size = guarantee, self._recipe.local.batch_size
         self._dataset, self._collate, self.cursor = self._data, None, None
         self._test = None  # no score may leave, and scoring could leave its traces in the model
@@ -50,10 +52,9 @@ class PrivateTrainer(Trainer):
         if self._train.examples and len(self._train):
             self._batch_size = min(self._batch_size, self._train.examples)
             rate = self._batch_size / self._train.examples
-            self.cost = calibrate(guarantee, rate, rounds * self.steps), self.steps
-            self._warn_if_noise_dominates(
-                self.cost[0].noise, rounds * self.steps * self._site.count
-            )
+            steps = self._rounds * self.steps
+            self.cost = calibrate(guarantee, rate, steps), self.steps
+            self._warn_if_noise_dominates(self.cost[0].noise, steps * self._site.count)
 
     def _warn_if_noise_dominates(self, noise: float, steps: int) -> None:
         """Over all sites' `steps`, noise adds up by its squares, and gradients at best in full."""
@@ -84,15 +85,15 @@ class PrivateTrainer(Trainer):
     def _to_device(self, example: Any) -> Any:
         return tree_map(lambda x: x.to(self._device) if hasattr(x, "to") else x, example)
 
-    @users_code()
-    def _take_steps(self, batches: Iterable[Any], hooks: AlgorithmHooks) -> tuple[float, float]:
-        parameters = self._weights.trainable()
-        optimizer = self._task.optimizer(parameters, self._recipe.local.lr)
-        scale_rates(optimizer, hooks.pace)
+    def _take_steps(
+        self, optimizer: AnyOptimizer, data: Iterable[Any], inputs: Inputs, hooks: AlgorithmHooks
+    ) -> Losses:
+        """The optimiser sees only noised gradients, so keeping its state costs no privacy."""
         # Whoever knew the draws of dropout or augmentation could tell which row each example had.
         seed_everything(secrets.randbits(63))
-        gradients = ExampleGradients(self._task, self._model.train())
-        for examples in batches:
+        loss = training_loss(self._task, self._recipe.local, self._device)
+        gradients = ExampleGradients(self._task, self._model, loss)
+        for examples in data:
             totals = gradients.clipped_sum(examples, self._guarantee.clip)
             for parameter, total in zip(gradients.trainable.values(), totals, strict=True):
                 parameter.grad = self._noised_mean(total, parameter)
@@ -101,7 +102,7 @@ class PrivateTrainer(Trainer):
             hooks.after_step()
             self._model.zero_grad()
         self._changed_buffer = gradients.changed_buffer
-        return 0.0, 0.0
+        return Losses()
 
     def _noised_mean(self, total: Tensor, like: Tensor) -> Tensor:
         """Add noise in float64, and divide by a batch's expected size: its true size is private."""
@@ -117,8 +118,9 @@ MICRO_BATCH_BYTES = 32 << 20  # of examples, their layers' outputs and their gra
 
 
 class ExampleGradients(nn.Module):
-    def __init__(self, task: Task, model: nn.Module) -> None:
+    def __init__(self, task: Task, model: nn.Module, loss: Loss) -> None:
         super().__init__()
+        self._loss = loss
         self._task, self.model, self._can_vectorise = task, model, True
         self.trainable = {n: each for n, each in self.named_parameters() if each.requires_grad}
         self.changed_buffer = ""
@@ -127,7 +129,7 @@ class ExampleGradients(nn.Module):
         """What one example of each form takes."""
 
     def forward(self, batch: Any) -> Tensor:
-        return self._task.loss(self.model, batch).sum()
+        return self._loss(self.model, batch).sum()
 
     def clipped_sum(self, examples: Iterable[Any], clip: float) -> list[Tensor]:
         """Sum the clipped gradients, flat, in float32 or wider. An example is a batch of one."""

@@ -1,5 +1,6 @@
 """A site's place in unshuffled data, so that each round goes on where the last stopped."""
 
+import itertools
 import random
 import struct
 from collections.abc import Iterator
@@ -32,17 +33,17 @@ class Cursor:
     def position(self) -> bytes:
         return _FORM.pack(self._epoch, self._taken)
 
-    def resume(self, position: Path | None) -> Iterator[Counted]:
-        """Batches without end, from a position that was saved, or else from the first."""
+    def resume(self, position: Path | None, group: int) -> Iterator[list[Counted]]:
+        """Groups of batches without end, from a position that was saved, or else from the first."""
         place = _FORM.unpack(position.read_bytes()) if position else (0, 0)
         if self._batches.can_skip or place != (self._epoch, self._taken):
             self._open = None
         self._epoch, self._taken = place
         while True:
             self._open = self._open or self._reopen()
-            for batch in self._open:
-                self._taken += 1
-                yield batch
+            for batches in grouped(self._open, group):
+                self._taken += len(batches)
+                yield batches
             if not self._taken:
                 raise no_batch()
             self._open, self._epoch, self._taken = None, self._epoch + 1, 0
@@ -61,6 +62,12 @@ class Cursor:
             if batch is None:
                 return
             yield batch
+
+
+def grouped(epoch: Iterator[Counted], size: int) -> Iterator[list[Counted]]:
+    """An epoch's batches in lists of `size`. The last may be shorter, as a last batch may."""
+    while batches := list(itertools.islice(epoch, size)):
+        yield batches
 
 
 def no_batch() -> FedstrideError:

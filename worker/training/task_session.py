@@ -67,14 +67,13 @@ class TaskSession(Session):
         if guarantee := self.recipe.privacy.per_example:
             from fedstride.worker.privacy.dp_sgd import PrivateTrainer
 
-            self.trainer = PrivateTrainer(*parts)
-            self.trainer.spread_budget(guarantee, self.run_info.rounds)
+            self.trainer = PrivateTrainer(*parts, self.run_info.rounds)
+            self.trainer.spread_budget(guarantee)
         else:
-            self.trainer = Trainer(*parts)
+            self.trainer = Trainer(*parts, self.run_info.rounds)
 
     def _site_state(self) -> dict[str, list[Bytes]]:
-        cursor = self.trainer.cursor
-        return super()._site_state() | {"position": [cursor.position()] if cursor else []}
+        return super()._site_state() | self.trainer.take_state()
 
 
 def _unfrozen(own: Manifest, job: Manifest) -> Manifest:

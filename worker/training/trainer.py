@@ -1,30 +1,38 @@
 """One site's part of a round, apart from any network: score the global, then train from it."""
 
-import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fedstride.common.errors import users_code
 from fedstride.common.job.schema import Recipe
 from fedstride.common.logs import log
 from fedstride.common.seeds import derive
 from fedstride.common.site import Site
-from fedstride.common.storage.blobs import map_file
+from fedstride.common.storage.blobs import Bytes, map_file
 from fedstride.common.training.batches import Batches
 from fedstride.common.training.loading import seed_everything
-from fedstride.common.training.task import Counted, Task, evaluate, overrides
+from fedstride.common.training.task import Task, evaluate, overrides
 from fedstride.common.training.weights import Weights
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs, scale_rates
-from fedstride.worker.training.position import Cursor, no_batch
+from fedstride.worker.training.losses import Losses
+from fedstride.worker.training.optimizer_state import OptimizerState
+from fedstride.worker.training.position import Cursor, grouped, no_batch
+from fedstride.worker.training.schedule import Schedule
 from fedstride.worker.training.session import LocalTrainer
+from fedstride.worker.training.step import (
+    AnyOptimizer,
+    PlainSGD,
+    ScalingStepper,
+    Stepper,
+    training_loss,
+)
 
 PROBE_BATCHES = 8
 
@@ -39,9 +47,12 @@ class Trainer(LocalTrainer):
         site: Site,
         device: torch.device,
         has_batch_norm: bool,
+        rounds: int,
     ) -> None:
         self._task, self._weights, self._model = task, weights, weights.model
         self._recipe, self._site, self._device = recipe, site, device
+        self._rounds = rounds
+        self._state: dict[str, list[Bytes]] = {}
         batches = partial(Batches, batch_size=recipe.local.batch_size, device=device)
         seed_everything(recipe.seed, "data", site.index)
         self._data = task.train_data(site)
@@ -58,7 +69,7 @@ class Trainer(LocalTrainer):
     @property
     def steps(self) -> int:
         local = self._recipe.local
-        return local.steps or (local.epochs or 1) * len(self._train)
+        return local.steps or (local.epochs or 1) * math.ceil(len(self._train) / local.accumulate)
 
     def work(
         self, assignment: pb.Assignment, inputs: Inputs, hooks: AlgorithmHooks, check: Check
@@ -78,16 +89,16 @@ class Trainer(LocalTrainer):
             update.first_loss, update.probed_examples = self._probe(inputs.start, check)
         if assignment.train and self._train.examples and len(self._train):
             self._begin("train", number, inputs.start, self._train)
-            steps = self.steps
-            with users_code():
-                hooks.begin(assignment, inputs, steps)
-            position = inputs.state.get("position")
-            endless = self.cursor.resume(position) if self.cursor else self._epochs()
-            batches = _checked(itertools.islice(endless, steps), check)
-            update.first_loss, update.train_loss = self._take_steps(batches, hooks)
-            update.examples, update.steps = self._train.examples, steps
+            losses = self._train_round(assignment, inputs, hooks, check)
+            update.first_loss, update.train_loss = losses.first, losses.mean()
+            update.examples, update.steps = self._train.examples, self.steps
             update.defect = weights.refresh() or ""
         return update
+
+    def take_state(self) -> dict[str, list[Bytes]]:
+        """Hand over what the last training carries to the site's next round, by name."""
+        state, self._state = self._state, {}
+        return state
 
     def _begin(self, purpose: str, number: int, start: Path, batches: Batches) -> None:
         self._weights.load(self._weights.manifest.moving, map_file(start))
@@ -112,96 +123,63 @@ class Trainer(LocalTrainer):
         return losses.mean(), self._train.examples * bool(len(self._train))
 
     @users_code()
-    def _take_steps(self, batches: Iterable[Counted], hooks: AlgorithmHooks) -> tuple[float, float]:
-        """Take a step for each batch. Returns the first batch's loss, and the mean loss."""
+    def _train_round(
+        self, assignment: pb.Assignment, inputs: Inputs, hooks: AlgorithmHooks, check: Check
+    ) -> Losses:
+        local, number, steps = self._recipe.local, assignment.round_id.round, self.steps
+        self._task.begin_round(self._model, number, self._rounds)
+        hooks.begin(assignment, inputs, steps)
         self._model.train()
-        parameters = self._weights.trainable()
-        new = self._task.optimizer if overrides(self._task, "optimizer") else _PlainSGD
-        optimizer = new(parameters, self._recipe.local.lr)
-        scale_rates(optimizer, hooks.pace)
-        losses, self._wants_closure = Losses(), False
-        for batch, examples in batches:
-            losses.add(self._step(optimizer, batch, hooks), examples)
-            hooks.after_step()
+        optimizer, kept = self._open_optimizer(inputs, hooks)
+        position = inputs.state.get("position")
+        endless = self.cursor.resume(position, local.accumulate) if self.cursor else self._epochs()
+        data = _checked(itertools.islice(endless, steps), check)
+        if local.is_scheduled:
+            data = Schedule(local, self._rounds, number, steps).applied(optimizer, data)
+        losses = self._take_steps(optimizer, data, inputs, hooks)
         self._model.zero_grad()
-        return losses.first, losses.mean()
+        self._state["optimizer"] = kept.pack() if kept else []
+        self._state["position"] = [self.cursor.position()] if self.cursor else []
+        return losses
 
-    def _step(
-        self, optimizer: "torch.optim.Optimizer | _PlainSGD", batch: Any, hooks: AlgorithmHooks
-    ) -> Tensor:
-        def backward() -> Tensor:
-            optimizer.zero_grad()
-            loss = self._task.loss(self._model, batch)
-            loss.backward()
-            hooks.before_step()
-            return loss
+    def _open_optimizer(
+        self, inputs: Inputs, hooks: AlgorithmHooks
+    ) -> tuple[AnyOptimizer, OptimizerState | None]:
+        """Build the round's optimiser. If the job keeps its state, restore that and return it."""
+        local, kept = self._recipe.local, None
+        new = self._task.optimizer if overrides(self._task, "optimizer") else PlainSGD
+        optimizer = new(self._weights.trainable(), local.lr)
+        if local.keep_optimizer:
+            kept = OptimizerState(optimizer, self._model)
+            if saved := inputs.state.get("optimizer"):
+                kept.restore(saved)
+        scale_rates(optimizer, hooks.pace)
+        return optimizer, kept
 
-        if isinstance(optimizer, torch.optim.LBFGS):  # it evaluates the loss as often as it likes
-            return torch.as_tensor(optimizer.step(backward))
-        loss = backward()
-        step: Callable[..., object] = optimizer.step
-        if not self._wants_closure:
-            try:
-                step()
-                return loss
-            except Exception:  # no signature tells: SAM's closure has a default, and is needed
-                if "closure" not in inspect.signature(step).parameters:
-                    raise
-                self._wants_closure = True
-        step(closure=backward)
-        return loss
+    def _take_steps(
+        self, optimizer: AnyOptimizer, data: Iterable[Any], inputs: Inputs, hooks: AlgorithmHooks
+    ) -> Losses:
+        """Take a step for each list of batches in `data`."""
+        local = self._recipe.local
+        kind = ScalingStepper if local.precision == "float16" else Stepper
+        loss = training_loss(self._task, local, self._device)
+        stepper = kind(self._model, loss, optimizer, hooks, local.clip)
+        if isinstance(stepper, ScalingStepper):
+            stepper.resume(self._device, inputs.state.get("loss-scale"))
+        for batches in data:
+            stepper.step(batches)
+        self._state["loss-scale"] = stepper.state()
+        return stepper.losses
 
     def _epochs(self) -> Iterator[Any]:
+        """Each step's batches, without end."""
         while True:
             is_empty = True
-            for batch in self._train.counted():
+            for batches in grouped(self._train.counted(), self._recipe.local.accumulate):
                 is_empty = False
-                yield batch
+                yield batches
             if is_empty:
                 raise no_batch()
-
-
-class _PlainSGD:
-    """The default optimiser's own arithmetic. torch.optim's wrappers cost as much again."""
-
-    def __init__(self, parameters: list[torch.nn.Parameter], lr: float) -> None:
-        self._parameters, self.param_groups = parameters, [{"lr": lr}]
-
-    def zero_grad(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
-
-    def step(self) -> None:
-        lr = self.param_groups[0]["lr"]
-        with torch.set_grad_enabled(False):
-            for parameter in self._parameters:
-                if parameter.grad is not None:
-                    parameter.add_(parameter.grad, alpha=-lr)
-
-
-class Losses:
-    """Averages losses, but not a NaN, which a batch gives when all its labels are ignored."""
-
-    def __init__(self) -> None:
-        self.first, self._has_first = 0.0, False
-        self._total: Tensor | float = 0.0
-        self._examples: Tensor | int = 0
-
-    def add(self, loss: Tensor, examples: int) -> None:
-        if not self._has_first:
-            self.first = loss.item()
-            self._has_first = not math.isnan(self.first)
-        if not loss.is_cpu:  # reading a number from an accelerator would make every step wait
-            value = loss.detach().float().sum()
-            self._total += value.nan_to_num(0.0, math.inf, -math.inf) * examples
-            self._examples += ~value.isnan() * examples
-        elif not math.isnan(number := loss.item()):
-            self._total += number * examples
-            self._examples += examples
-
-    def mean(self) -> float:
-        """The mean loss: NaN if every batch's was, and 0 if there were none."""
-        return float(self._total) / int(self._examples) if self._examples else self.first
 
 
 def _checked(batches: Iterable[Any], check: Check) -> Iterator[Any]:

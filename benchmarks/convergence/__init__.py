@@ -1,1 +1,1 @@
-"""Rounds to a target, for each algorithm on six tasks: `python -m benchmarks.convergence`."""
+"""Rounds to a target, for each algorithm on eleven tasks: `python -m benchmarks.convergence`."""

@@ -1,5 +1,6 @@
 """The picture in docs/results/convergence.md."""
 
+import math
 from pathlib import Path
 from statistics import fmean
 
@@ -8,25 +9,30 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.convergence.results import Outcome
-from benchmarks.convergence.settings import SETTINGS
-from benchmarks.convergence.tables import Outcomes, best_rival
+from benchmarks.convergence.tables import Comparison
+from benchmarks.convergence.tuning import OURS, YARDSTICK
+
+COLUMNS = 3
+LABELS = {"loss": "Test loss", "accuracy": "Test accuracy, %", "dice": "Test Dice, %"}
 
 
-def draw(found: Outcomes, path: Path) -> None:
-    figure = Figure((12, 7), layout="constrained")
-    for axes, (task, setting) in zip(figure.subplots(2, 3).flat, SETTINGS.items(), strict=True):
-        best = best_rival(found, task)
-        colours = {"fedavg": "grey", best: "#e69f00", "stride": "#56b4e9", "stride-plus": "#004f80"}
+def draw(found: Comparison, path: Path) -> None:
+    rows = math.ceil(len(found.tasks) / COLUMNS)
+    figure = Figure((4 * COLUMNS, 3.2 * rows), layout="constrained")
+    for place, task in enumerate(found.tasks, 1):
+        axes, fedavg = figure.add_subplot(rows, COLUMNS, place), found.outcomes[YARDSTICK, task]
+        setting, best = fedavg.setting, found.best_rival(task)
+        colours = {best: "#e69f00", YARDSTICK: "grey", "stride": "#56b4e9", OURS: "#004f80"}
         unit = -1 if setting.metric == "loss" else 100
-        for name, colour in colours.items():
-            _curve(axes, found[task, name], unit, label=name, color=colour)
-        target = unit * fmean(found[task, "fedavg"].targets)
+        for name in filter(colours.__contains__, found.methods):
+            _curve(axes, found.outcomes[name, task], unit, label=name, color=colours[name])
+        target = unit * fmean(fedavg.targets)
         axes.axhline(target, color="black", linestyle=":", linewidth=1)
-        bounds = (target - 0.12, target + 0.4) if unit < 0 else (target - 14, target + 8)
-        label = "Test loss" if unit < 0 else "Test accuracy, %"
+        bounds = (target - 0.3, target + 0.6) if unit < 0 else (target - 14, target + 10)
+        label = LABELS[setting.metric]
         axes.set(title=setting.title, xlabel="Round", ylabel=label, ylim=bounds, xlim=0)
         axes.legend(frameon=False, loc="upper right" if unit < 0 else "lower right")
-    figure.savefig(path, dpi=90)
+    figure.savefig(path, dpi=80)
 
 
 def _curve(axes: Axes, outcome: Outcome, unit: int, label: str, color: str) -> None:

@@ -1,14 +1,13 @@
 """Runs each tuned method on the reported seeds."""
 
 import math
+import sys
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 
-from benchmarks.convergence.settings import IID, SETTINGS
+from benchmarks.convergence.settings import SETTINGS
 from benchmarks.convergence.trials import SEEDS, Curve, Setting, trial
-from benchmarks.convergence.tuning import ABLATIONS, METHODS, Keys, on_grid, peak, tuned
-
-EVERY_SETTING = SETTINGS | {"iid": IID}
+from benchmarks.convergence.tuning import METHODS, YARDSTICK, Keys, peak, tuned
 
 
 @dataclass(frozen=True)
@@ -30,36 +29,39 @@ class Outcome:
         return self.reached.count(math.inf)
 
     @property
-    def rounds(self) -> float:
-        """A seed that misses counts as the whole budget, which flatters its method."""
-        return geometric_mean(min(each, self.setting.rounds) for each in self.reached)
+    def spent(self) -> list[int]:
+        """Rounds. A seed that misses counts as the whole budget, which flatters its method."""
+        return [int(min(each, self.setting.rounds)) for each in self.reached]
 
     @property
-    def megabytes(self) -> float:
-        return self.rounds * fmean(curve.bytes_a_round for curve in self.curves) / 1e6
+    def rounds(self) -> float:
+        return geometric_mean(self.spent)
+
+    @property
+    def bytes_a_round(self) -> float:
+        """Up and down, as the mean over the rounds to the target."""
+        pairs = zip(self.curves, self.spent, strict=True)
+        sizes = [size for curve, rounds in pairs for size in curve.traffic[:rounds]]
+        return fmean(sizes or [math.nan])
+
+    @property
+    def finals(self) -> list[float]:
+        return [curve.final() for curve in self.curves]
 
 
-def outcome(task: str, method: str, averaged: bool = False) -> Outcome:
-    """Only the methods themselves are run past the target, for their final quality."""
+def outcome(method: str, task: str) -> Outcome:
+    """An ablation stops at the target. The methods run on, for their final quality."""
     setting = SETTINGS[task]
-    fedavg = tuned(setting, "fedavg")
+    fedavg = tuned(setting, YARDSTICK)
     targets = [peak(_reported(setting, fedavg, seed), setting) for seed in SEEDS]
-    keys = tuned(setting, method) | ({"algorithm.average": True} if averaged else {})
-    is_whole = method in METHODS and not averaged
+    keys = tuned(setting, method)
     curves = [
-        _reported(setting, keys, seed, math.inf if is_whole else target)
+        _reported(setting, keys, seed, math.inf if method in METHODS else target)
         for seed, target in zip(SEEDS, targets, strict=True)
     ]
-    return Outcome(setting, keys, curves, targets)
-
-
-def final_at(task: str, method: str, factor: float) -> float:
-    """On one seed, at a multiple of FedAvg's tuned learning rate."""
-    setting = EVERY_SETTING[task]
-    rate = on_grid(factor * tuned(setting, "fedavg")["local.lr"])
-    return _reported(
-        setting, (METHODS | ABLATIONS)[method].keys | {"local.lr": rate}, SEEDS[0]
-    ).final()
+    found = Outcome(setting, keys, curves, targets)
+    print(f"{task}, {method}: {found.reached} rounds at {keys}", file=sys.stderr, flush=True)
+    return found
 
 
 def _reported(setting: Setting, keys: Keys, seed: int, target: float = math.inf) -> Curve:

@@ -1,10 +1,12 @@
-"""The six tasks, and an IID one for the check on learning rates."""
+"""The job of each task."""
+
+from dataclasses import replace
 
 from benchmarks.convergence.trials import Setting
 
 _TEN, _STEPS = {"count": 10}, {"steps": 20, "batch_size": 32}
 
-SETTINGS = {
+DESIGN = {
     "dirichlet": Setting(
         "Dirichlet 0.1", "Clothes", {"skew": "dirichlet 0.1"}, _TEN, _STEPS, 80, 0.1
     ),
@@ -36,6 +38,7 @@ SETTINGS = {
         80,
         0.0125,
         "loss",
+        has_optimizer_state=True,
     ),
     "unequal": Setting(
         "Unequal sizes",
@@ -47,4 +50,79 @@ SETTINGS = {
         0.1,
     ),
 }
-IID = Setting("IID", "Clothes", {"skew": "iid"}, _TEN, _STEPS, 80, 0.1)
+"""The tasks that `stride-plus` was designed on."""
+
+_ENCODER = Setting(
+    "Pretrained encoder",
+    "Definitions",
+    {"skew": "dirichlet 0.5"},
+    {"count": 3},
+    {"steps": 3, "batch_size": 8},
+    40,
+    0.0008,
+    "loss",
+    module="language",
+    has_optimizer_state=True,
+)
+HELD_OUT = {
+    "scanners": Setting(
+        "Feature shift",
+        "Scanners",
+        {"skew": "dirichlet 1"},
+        {"count": 6},
+        {"steps": 6, "batch_size": 32},
+        50,
+        0.2,
+        module="vision",
+    ),
+    "resnet": Setting(
+        "ResNet",
+        "ResNet",
+        {"skew": "dirichlet 0.5"},
+        {"count": 4},
+        {"steps": 6, "batch_size": 16},
+        40,
+        0.2,
+        module="vision",
+    ),
+    "segmentation": Setting(
+        "Segmentation",
+        "Outlines",
+        {"skew": "dirichlet 0.3"},
+        {"count": 4},
+        {"steps": 5, "batch_size": 8},
+        40,
+        0.0125,
+        "dice",
+        module="vision",
+        has_optimizer_state=True,
+    ),
+    "encoder": _ENCODER,
+    "lora": replace(_ENCODER, title="LoRA", task="AdaptedDefinitions", rate=0.00625),
+}
+"""The tasks that it first ran on when its design was fixed."""
+SETTINGS = DESIGN | HELD_OUT
+
+
+def _under(title: str, optimizer: str, rate: float) -> Setting:
+    options = {**DESIGN["dirichlet"].options, "optimizer": optimizer}
+    return Setting(title, "ClothesUnder", options, _TEN, _STEPS, 30, rate, module="untuned_tasks")
+
+
+def _table(title: str, rate: float) -> Setting:
+    sites, steps = {"count": 6}, {"steps": 10, "batch_size": 32}
+    return Setting(title, title, {"sites": 6}, sites, steps, 30, rate, "loss", "untuned_tasks")
+
+
+UNTUNED = {
+    "dirichlet": (replace(DESIGN["dirichlet"], title="SGD"), 0.2),
+    "momentum": (_under("SGD with momentum", "momentum", 0.05), 0.2),
+    "adam": (_under("Adam", "adam", 0.00625), 0.2),
+    "adamw": (_under("AdamW", "adamw", 0.00625), 0.2),
+    "iid": (Setting("IID", "Clothes", {"skew": "iid"}, _TEN, _STEPS, 30, 0.4), 0.2),
+    "cnn": (DESIGN["cnn"], 0.2),
+    "transformer": (DESIGN["transformer"], -3.1),
+    "regression": (_table("Regression", 0.1), -0.55),
+    "table": (_table("Table", 0.05), -0.67),
+}
+"""The tasks of the never-worse study, each with a score a little above any constant guess's."""

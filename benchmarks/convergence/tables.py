@@ -1,114 +1,113 @@
-"""The tables of docs/results/convergence.md."""
+"""The tables that compare the tuned methods, in docs/results/convergence.md."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 
-from benchmarks.convergence.results import EVERY_SETTING, Outcome
+from benchmarks.convergence.results import Outcome
 from benchmarks.convergence.settings import SETTINGS
 from benchmarks.convergence.trials import Setting
-from benchmarks.convergence.tuning import ABLATIONS, METHODS, RIVALS
+from benchmarks.convergence.tuning import AVERAGE, KEEP_OPTIMIZER, OURS, RIVALS, YARDSTICK
 from benchmarks.report import table
 
 Outcomes = Mapping[tuple, Outcome]
-TITLES = [setting.title for setting in SETTINGS.values()]
+"""By method and task."""
 
 
-def best_rival(found: Outcomes, task: str) -> str:
-    return min(RIVALS, key=lambda name: found[task, name].rounds)
+@dataclass(frozen=True)
+class Comparison:
+    """Tables with a row for each of the `methods`, and a column for each of the `tasks`."""
 
+    outcomes: Outcomes
+    methods: Sequence[str]
+    tasks: Sequence[str]
 
-def rounds(found: Outcomes) -> str:
-    best = {task: best_rival(found, task) for task in SETTINGS}
-    rows = [
-        [name, *(_rounds(found[task, name]) for task in SETTINGS), _gain(found, found, name)]
-        for name in METHODS
-    ]
-    for ours in ("stride", "stride-plus"):
-        leads = [found[task, best[task]].rounds / found[task, ours].rounds for task in SETTINGS]
-        cells = [f"{lead:.2f}x" for lead in [*leads, geometric_mean(leads)]]
-        rows.append([f"Best rival over {ours}", *cells])
-    return table(["Rounds", *TITLES, "Fewer than FedAvg"], rows)
+    def best_rival(self, task: str) -> str:
+        """The quickest of those that were run."""
+        return min(self._rivals(task), key=lambda name: self.outcomes[name, task].rounds)
 
+    def rounds(self, *, with_leads: bool = True) -> str:
+        def gains(name: str, other: Callable[[str], str]) -> list[str]:
+            found = self.outcomes
+            return ratios([found[other(t), t].rounds / found[name, t].rounds for t in self.tasks])
 
-def megabytes(found: Outcomes) -> str:
-    return _by_method("MB to the target", found, lambda each: each.megabytes)
+        def fedavg(_: str) -> str:
+            return YARDSTICK
 
+        rows = [[*row, gains(row[0], fedavg)[-1]] for row in self._rows(_rounds)]
+        if with_leads:
+            rows.append(["Best rival", *map(self.best_rival, self.tasks), ""])
+            for name in filter(self.methods.__contains__, ("stride", OURS)):
+                rows.append([f"FedAvg over {name}", *gains(name, fedavg)])
+                rows.append([f"Best rival over {name}", *gains(name, self.best_rival)])
+        return table(["Rounds", *self._titles, "Fewer than FedAvg"], rows)
 
-def quality(found: Outcomes) -> str:
-    def cell(outcome: Outcome) -> str:
-        finals = [curve.final() for curve in outcome.curves]
-        if -math.inf in finals:
-            return f"diverges on {finals.count(-math.inf)}"
-        half_range = (max(finals) - min(finals)) / 2
-        return " ± ".join(score(each, outcome.setting) for each in (fmean(finals), half_range))
+    def quality(self) -> str:
+        def lead(task: str) -> str:
+            rivals = (fmean(self.outcomes[name, task].finals) for name in self._rivals(task))
+            ahead = fmean(self.outcomes[OURS, task].finals) - max(rivals)
+            return ("+" if ahead >= 0 else "-") + score(ahead, SETTINGS[task])
 
-    return _by_method("Final quality", found, cell)
+        rows = self._rows(_quality)
+        if OURS in self.methods:
+            rows.append([f"Lead of {OURS} over the best rival", *map(lead, self.tasks)])
+        return table(["Final quality", *self._titles], rows)
 
+    def traffic(self) -> str:
+        def cell(name: str, task: str) -> str:
+            size, fedavg = (self.outcomes[each, task].bytes_a_round for each in (name, YARDSTICK))
+            return f"{size / 1e3:,.0f} kB" if name == YARDSTICK else f"{size / fedavg - 1:+.1%}"
 
-def keys(found: Outcomes) -> str:
-    def cell(outcome: Outcome) -> str:
-        tuned = {key: value for key, value in outcome.keys.items() if key != "algorithm.name"}
-        rate = tuned.pop("local.lr")
-        others = (f"{key.partition('.')[2]} {str(value).lower()}" for key, value in tuned.items())
-        return ", ".join([str(rate), *others])
+        rows = [[name, *(cell(name, task) for task in self.tasks)] for name in self.methods]
+        return table(["Bytes a round, against FedAvg's", *self._titles], rows)
 
-    return _by_method("local.lr, and other keys", found, cell)
+    def keys(self) -> str:
+        return table(["local.lr, and other keys", *self._titles], self._rows(_keys))
 
+    @property
+    def _titles(self) -> list[str]:
+        return [SETTINGS[task].title for task in self.tasks]
 
-def parts(found: Outcomes) -> str:
-    rows = [
-        [name, *_plain_rounds(found, name), _gain(found, found, name)]
-        for name in ("stride-plus", *ABLATIONS)
-    ]
-    return table(["Rounds", *TITLES, "Fewer than FedAvg"], rows)
+    def _rivals(self, task: str) -> list[str]:
+        return [name for name in RIVALS if (name, task) in self.outcomes]
 
-
-def averaging(found: Outcomes, averaged: Outcomes) -> str:
-    names = [name for name in METHODS if name != "stride-plus"]
-    rows = [
-        [
-            name,
-            *_plain_rounds(averaged, name),
-            _gain(found, found, name),
-            _gain(found, averaged, name),
+    def _rows(self, cell: Callable[[Outcome], str]) -> list[list[str]]:
+        return [
+            [name, *(cell(self.outcomes[name, task]) for task in self.tasks)]
+            for name in self.methods
         ]
-        for name in names
-    ]
-    return table(["Rounds, with the average", *TITLES, "Gain without", "Gain with"], rows)
 
 
-def rates(finals: Mapping[tuple, float], methods: Iterable[str], factors: list[float]) -> str:
-    rows = [
-        [f"{setting.title}, {name}"]
-        + [score(finals[task, name, factor], setting) for factor in factors]
-        for task, setting in EVERY_SETTING.items()
-        for name in methods
-    ]
-    return table(["Final quality, at FedAvg's rate times", *map("{:g}".format, factors)], rows)
+def ratios(values: Sequence[float]) -> list[str]:
+    """Each, and then their geometric mean."""
+    return [f"{each:.2f}x" for each in (*values, geometric_mean(values))]
 
 
 def score(value: float, setting: Setting) -> str:
     if value == -math.inf:
         return "diverges"
-    return f"{abs(value):.3f}" if setting.metric == "loss" else f"{100 * value:.1f}"
+    return f"{abs(value):.3f}" if setting.metric == "loss" else f"{100 * abs(value):.1f}"
 
 
-def _by_method(title: str, found: Outcomes, cell: Callable[[Outcome], object]) -> str:
-    rows = [[name, *(cell(found[task, name]) for task in SETTINGS)] for name in METHODS]
-    return table([title, *TITLES], rows)
+def _rounds(outcome: Outcome) -> str:
+    text = f"{outcome.rounds:.0f}" + "†" * outcome.misses
+    least, most = min(outcome.spent), max(outcome.spent)
+    return f"{text} ({least}-{most})" if least < most else text
 
 
-def _rounds(outcome: Outcome, ranged: bool = True) -> str:
-    text, budget = f"{outcome.rounds:.0f}" + "†" * outcome.misses, outcome.setting.rounds
-    least, most = (min(each(outcome.reached), budget) for each in (min, max))
-    return f"{text} ({least}-{most})" if ranged and least < most else text
+def _quality(outcome: Outcome) -> str:
+    if -math.inf in (finals := outcome.finals):
+        return f"diverges on {finals.count(-math.inf)}"
+    half_range = (max(finals) - min(finals)) / 2
+    return " ± ".join(score(each, outcome.setting) for each in (fmean(finals), half_range))
 
 
-def _plain_rounds(found: Outcomes, name: str) -> list[str]:
-    return [_rounds(found[task, name], ranged=False) for task in SETTINGS]
+def _keys(outcome: Outcome) -> str:
+    def setting(key: str) -> str:
+        name = key.partition(".")[2]
+        is_on = key in (AVERAGE, KEEP_OPTIMIZER) and outcome.keys[key]
+        return name if is_on else f"{name} {str(outcome.keys[key]).lower()}"
 
-
-def _gain(found: Outcomes, others: Outcomes, name: str) -> str:
-    gains = (found[task, "fedavg"].rounds / others[task, name].rounds for task in SETTINGS)
-    return f"{geometric_mean(gains):.2f}x"
+    others = (key for key in outcome.keys if key not in ("algorithm.name", "local.lr"))
+    return ", ".join([str(outcome.keys["local.lr"]), *map(setting, others)])

@@ -1,4 +1,4 @@
-"""The models and data. `split` is "validation" for tuning, and "test" for what is reported."""
+"""The six design tasks. `split` is "validation" for tuning, and "test" for what is reported."""
 
 import os
 from functools import cache
@@ -29,9 +29,16 @@ def images(part: str) -> TensorDataset:
     return TensorDataset(nn.functional.avg_pool2d(pixels.view(-1, 28, 28), 2).flatten(1), labels)
 
 
+def scored_images(split: str, count: int = SCORED_IMAGES) -> tuple[Tensor, ...]:
+    return images("t10k" if split == "test" else "train")[-count:]
+
+
 @cache
 def image_rows(skew: str, sites: int, seed: int) -> list[np.ndarray]:
-    labels = images("train").tensors[1][:TRAINING_IMAGES]
+    return site_rows(images("train").tensors[1][:TRAINING_IMAGES], skew, sites, seed)
+
+
+def site_rows(labels: Tensor, skew: str, sites: int, seed: int) -> list[np.ndarray]:
     kind, _, amount = skew.partition(" ")
     if kind == "iid":
         return partition.iid(labels, sites, seed=seed)
@@ -57,8 +64,7 @@ class Clothes(fedstride.Task):
         return Subset(images("train"), image_rows(self.skew, site.count, self.seed)[site.index])
 
     def holdout_data(self) -> DataLoader:
-        source = images("t10k" if self.split == "test" else "train")
-        return in_large_batches(*source[-SCORED_IMAGES:])
+        return in_large_batches(*scored_images(self.split))
 
 
 class ConvolvedClothes(Clothes):
@@ -103,7 +109,14 @@ class Transformer(nn.Module):
         return self.guess(state + self.think(state))
 
 
-class Plays(fedstride.Task):
+class UnderAdamW(fedstride.Task):
+    first_beta = 0.9
+
+    def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(parameters, lr, (self.first_beta, 0.999), fused=True)
+
+
+class Plays(UnderAdamW):
     """Each site is a role. Its last tenth is for the test, and the tenth before for validation."""
 
     def __init__(self, split: str, sites: int) -> None:
@@ -111,9 +124,6 @@ class Plays(fedstride.Task):
 
     def model(self) -> nn.Module:
         return Transformer()
-
-    def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(parameters, lr, fused=True)
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
         [text] = batch
@@ -134,11 +144,11 @@ class WithMomentum:
 
     def __init__(self, local_momentum: float, **options: object) -> None:
         super().__init__(**options)
-        self.momentum = local_momentum
+        self.momentum = self.first_beta = local_momentum
 
     def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
-        if isinstance(self, Plays):
-            return torch.optim.AdamW(parameters, lr, (self.momentum, 0.999), fused=True)
+        if isinstance(self, UnderAdamW):
+            return super().optimizer(parameters, lr)
         # Scaled so that the rate means the same at any momentum, and the two tune apart.
         return torch.optim.SGD(parameters, lr * (1 - self.momentum), self.momentum, fused=True)
 

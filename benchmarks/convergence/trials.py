@@ -22,6 +22,8 @@ from fedstride.monitor.watching import Monitors
 from fedstride.simulator.simulation import open_simulation
 
 KEPT = Path("build/convergence")
+"""Holds a folder for each algorithm, so that one's runs can be dropped when its code changes."""
+_IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 SEEDS, TUNING_SEED = (0, 1, 2), 100
 REACH = 2  # a smoothed score is the mean of its round and of this many on either side
 Result = TypeVar("Result")
@@ -40,6 +42,8 @@ class Setting:
     rate: float
     """Where the search for each method's learning rate starts."""
     metric: str = "accuracy"
+    module: str = "tasks"
+    has_optimizer_state: bool = False
 
     def job(self, keys: Mapping[str, Any], seed: int, split: str) -> Job:
         """`keys` are as for --set."""
@@ -50,7 +54,7 @@ class Setting:
         for key, value in keys.items():
             section, _, name = key.partition(".")
             table.setdefault(section, {})[name] = value
-        task = f"benchmarks.convergence.tasks:{self.task}"
+        task = f"benchmarks.convergence.{self.module}:{self.task}"
         task += "WithMomentum" * ("local_momentum" in options)
         return Job(task=task, rounds=self.rounds, seed=seed, workers={**self.workers}, **table)
 
@@ -59,7 +63,8 @@ class Setting:
 class Curve:
     scores: list[float] = field(default_factory=list)
     """By round. Higher is better, so a loss is negated."""
-    bytes_a_round: int = 0
+    traffic: list[int] = field(default_factory=list)
+    """By round, the bytes up and down."""
     diverged: bool = False
 
     def smoothed(self, rounds: int) -> list[float]:
@@ -82,14 +87,17 @@ def trial(job: Job, metric: str, target: float = math.inf, give_up: float = math
         is_long_enough = len(curve.scores) >= min(job.rounds, give_up + REACH)
         return curve.diverged or is_long_enough or curve.rounds_to(target, job.rounds) < math.inf
 
-    name = job.model_dump_json(exclude_defaults=True)
-    kept = KEPT / f"{hashlib.sha256(name.encode()).hexdigest()[:20]}.json"
+    # Only the keys that were set name a run, so neither a new key nor a new default renames it.
+    keys = job.model_dump(mode="json", exclude_unset=True)
+    keys["algorithm"]["name"] = job.algorithm.name
+    digest = hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()[:20]
+    kept = KEPT / job.algorithm.name.rpartition(".")[2].replace(":", "-") / f"{digest}.json"
     if kept.exists() and suffices(curve := Curve(**json.loads(kept.read_text())["curve"])):
         return curve
-    curve = _run(job, metric, suffices)
-    KEPT.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=KEPT, delete=False) as draft:
-        json.dump({"job": json.loads(name), "curve": vars(curve)}, draft)
+    curve = run(job, metric, suffices)
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=kept.parent, delete=False) as draft:
+        json.dump({"job": keys, "curve": vars(curve)}, draft)
     Path(draft.name).replace(kept)
     return curve
 
@@ -104,11 +112,12 @@ def _on_one_core(job: Job, state: str) -> Launch:
     return Launch(job, Path(), CoordinatorFolder(Path(state)), "cpu", 1, Monitors())
 
 
-def _run(job: Job, metric: str, suffices: Callable[[Curve], bool]) -> Curve:
+def run(job: Job, metric: str, suffices: Callable[[Curve], bool]) -> Curve:
+    """Simulates the job in this process, whatever is kept, until its curve `suffices`."""
     log.setLevel(logging.ERROR)
     curve = Curve()
     with (
-        tempfile.TemporaryDirectory() as state,
+        tempfile.TemporaryDirectory(dir=_IN_MEMORY) as state,
         open_simulation(_on_one_core(job, state), runners=1, ray=None) as simulation,
         suppress(Halted),
     ):
@@ -116,7 +125,7 @@ def _run(job: Job, metric: str, suffices: Callable[[Curve], bool]) -> Curve:
             line = simulation.run.selection.latest
             score = line.holdout[metric]
             curve.scores.append(-score if metric == "loss" else score)
-            curve.bytes_a_round = line.bytes_up + line.bytes_down
+            curve.traffic.append(line.bytes_up + line.bytes_down)
             if suffices(curve):
                 return curve
     curve.diverged = True

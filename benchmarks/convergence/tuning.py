@@ -9,7 +9,12 @@ from benchmarks.convergence.trials import TUNING_SEED, Curve, Setting, trial
 from fedstride.common.job.schema import BUILT_IN
 
 TRIALS = 8
+AVERAGE, KEEP_OPTIMIZER = "algorithm.average", "local.keep_optimizer"
+LOCAL_MOMENTUM = "options.local_momentum"
+YARDSTICK, OURS = "fedavg", "stride-plus"
 Keys = dict[str, Any]
+Cost = Callable[[Keys, float], tuple[float, ...]]
+"""Of keys, given the rounds to beat. Lower is better."""
 
 
 class Axis(NamedTuple):
@@ -23,6 +28,8 @@ class Method(NamedTuple):
     """What is tuned besides the learning rate."""
     first_rate: float = 1.0
     """As a share of FedAvg's tuned one."""
+    is_helped: bool = False
+    """Whether it also gets the average and kept optimiser state, where they help."""
 
 
 _ADAPTIVE = {
@@ -30,11 +37,9 @@ _ADAPTIVE = {
     "algorithm.momentum": Axis((0.0, 0.5, 0.8, 0.9), 0.8),
 }
 _MOMENTA = 0.5, 0.7, 0.8, 0.9, 0.95
-METHODS = {
-    "fedavg": Method({"algorithm.name": "fedavg"}),
-    "local momentum": Method(
-        {"algorithm.name": "fedavg"}, {"options.local_momentum": Axis(_MOMENTA, 0.7)}
-    ),
+_HELPED = {
+    "helped fedavg": Method({"algorithm.name": "fedavg"}),
+    "local momentum": Method({"algorithm.name": "fedavg"}, {LOCAL_MOMENTUM: Axis(_MOMENTA, 0.7)}),
     "fedprox": Method(
         {"algorithm.name": "fedprox"}, {"algorithm.mu": Axis((0.001, 0.01, 0.1), 0.01)}
     ),
@@ -59,10 +64,14 @@ METHODS = {
         },
         0.5,
     ),
-    "stride": Method({"algorithm.name": "stride"}, {}, 0.5),
-    "stride-plus": Method({"algorithm.name": "stride-plus"}, {}, 1.4),
 }
-RIVALS = [name for name in METHODS if not name.startswith("stride")]
+METHODS = {
+    YARDSTICK: Method({"algorithm.name": "fedavg"}),
+    **{name: method._replace(is_helped=True) for name, method in _HELPED.items()},
+    "stride": Method({"algorithm.name": "stride"}, {}, 0.5),
+    OURS: Method({"algorithm.name": "stride-plus"}, {}, 1.4),
+}
+RIVALS = [YARDSTICK, *_HELPED]
 
 
 def _without(part: str) -> Method:
@@ -91,24 +100,47 @@ def tuned(setting: Setting, name: str) -> Keys:
     def curve(keys: Keys, *limits: float) -> Curve:
         return trial(setting.job(keys, TUNING_SEED, "validation"), setting.metric, *limits)
 
-    if name == "fedavg":
+    if name == YARDSTICK:
         return _search(METHODS[name], setting.rate, lambda keys, _: (-peak(curve(keys), setting),))
-    fedavg = tuned(setting, "fedavg")
+    fedavg = tuned(setting, YARDSTICK)
     target = peak(curve(fedavg), setting)
 
     def cost(keys: Keys, to_beat: float) -> tuple[float, ...]:
-        run = curve(keys, target, to_beat)
+        run = curve(keys, target, to_beat - 1)  # a tie does not win
         rounds = run.rounds_to(target, setting.rounds)
         return rounds, -peak(run, setting) if rounds == math.inf else 0
 
     method = (METHODS | ABLATIONS)[name]
-    return _search(method, fedavg["local.lr"] * method.first_rate, cost)
+    rate = fedavg["local.lr"] * method.first_rate
+    if not method.is_helped:
+        return _search(method, rate, cost)
+    # The average helps nearly always. Kept state may move the best rate, so it is tried first too.
+    has_state = setting.has_optimizer_state or LOCAL_MOMENTUM in method.axes
+    kept = [KEEP_OPTIMIZER] * has_state
+    first = _flip(_first(method, rate) | {AVERAGE: True}, kept, cost)
+    return _flip(_search(method._replace(keys=first), rate, cost), [*kept, AVERAGE], cost)
 
 
-def _search(method: Method, rate: float, cost: Callable[[Keys, float], tuple[float, ...]]) -> Keys:
+def _first(method: Method, rate: float) -> Keys:
+    firsts = {key: axis.first for key, axis in method.axes.items()}
+    return method.keys | firsts | {"local.lr": on_grid(rate)}
+
+
+def _flip(best: Keys, switches: Sequence[str], cost: Cost) -> Keys:
+    """Flips each switch in turn, if that helps. These runs are not among the TRIALS."""
+    for switch in switches:
+        flipped = best | {switch: True}
+        if switch in best:
+            del flipped[switch]
+        least = cost(best, math.inf)
+        if cost(flipped, least[0]) < least:
+            best = flipped
+    return best
+
+
+def _search(method: Method, rate: float, cost: Cost) -> Keys:
     """Walks each axis in turn while that helps. Trials left over go to finer learning rates."""
-    best = method.keys | {key: axis.first for key, axis in method.axes.items()}
-    best["local.lr"] = rate = on_grid(rate)
+    best = _first(method, rate)
     tried, least = [best], cost(best, math.inf)
 
     def walk(key: str, following: Callable[[Any], Any]) -> None:

@@ -57,7 +57,8 @@ class Assignments:
             rounds=job.rounds,
         )
         recipe = self._run_info.recipe.SerializeToString()
-        self._recipe_digest = Blob.of([recipe, sums.manifest.encoded]).digest
+        rounds = str(job.rounds).encode()  # a schedule or a task may train by it
+        self._recipe_digest = Blob.of([recipe, sums.manifest.encoded, rounds]).digest
 
     @property
     def sites_probe(self) -> bool:

@@ -139,7 +139,7 @@ def test_an_examples_gradient_is_its_own_whoever_shares_its_batch(is_recurrent):
     labels[0, 1:], inputs[3, 0, 0] = -100, torch.nan
     model = (task := Tagger(is_recurrent)).model()
     examples = [{"inputs": inputs[row, None], "labels": labels[row, None]} for row in range(4)]
-    totals, expected = ExampleGradients(task, model).clipped_sum(examples, 0.01), 0
+    totals, expected = ExampleGradients(task, model, task.loss).clipped_sum(examples, 0.01), 0
     for example in examples[:3]:
         loss = task.loss(model, example)
         alone = torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)

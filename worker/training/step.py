@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from fedstride.common.errors import SharedError
+from fedstride.common.errors import SharedError, TaskError
 from fedstride.common.job.schema import Local
+from fedstride.common.logs import log
 from fedstride.common.storage.blobs import Bytes
 from fedstride.common.training.task import Counted, Task
 from fedstride.worker.training.hooks import AlgorithmHooks
@@ -91,13 +92,13 @@ class Stepper:
     def _backward(self, batches: Sequence[Counted], *, record: bool) -> Tensor:
         """Set the gradients, and return the mean loss."""
         self._optimizer.zero_grad()
-        parts = []
+        parts, total = [], sum(examples for _, examples in batches) if len(batches) > 1 else None
         for batch, examples in batches:
             loss = self._loss(self._model, batch)
             if record:
                 self.losses.add(loss, examples)
-            if len(batches) > 1:
-                loss = loss * (examples / sum(count for _, count in batches))
+            if total:
+                loss = loss * (examples / total)
             self._scaled(loss).backward()
             parts.append(loss)
         return parts[0] if len(parts) == 1 else torch.stack(parts).sum()
@@ -129,6 +130,8 @@ class Stepper:
 class ScalingStepper(Stepper):
     """For float16: scales the loss, and skips a step whose gradients overflow, hooks and all."""
 
+    _has_warned = False
+
     def resume(self, device: torch.device, saved: Path | None) -> None:
         """Go on from the last round's scale. Finding it again would cost every round some steps."""
         if any(each.requires_grad and each.dtype == torch.float16 for each in self._parameters()):
@@ -146,6 +149,11 @@ class ScalingStepper(Stepper):
         stand_in: Any = SimpleNamespace(param_groups=self._optimizer.param_groups, step=self._apply)
         self._scaler.step(stand_in)
         self._scaler.update()
+        if self._scaler.get_scale() < 1:  # it would halve down to 0, and never recover
+            self._scaler.update(1.0)
+            if not self._has_warned:
+                log.warning('gradients overflow float16 unscaled; set local.precision = "bfloat16"')
+            self._has_warned = True
 
     def state(self) -> list[Bytes]:
         return [json.dumps(self._scaler.state_dict()).encode()]
@@ -155,15 +163,14 @@ class ScalingStepper(Stepper):
 
     def _apply(self) -> None:
         self._adjust_gradients()
-        self._step_optimizer(_refuse_closure)
+        try:
+            self._optimizer.step()
+        except Exception as error:
+            raise TaskError(
+                f"The optimiser's step raised {type(error).__name__}. If it wants a closure, set "
+                'local.precision to "bfloat16", since "float16" cannot scale the loss in one.'
+            ) from error
         self._hooks.after_step()
-
-
-def _refuse_closure() -> Tensor:
-    raise SharedError(
-        'local.precision = "float16" cannot scale the loss for an optimiser that wants a closure. '
-        'Use "bfloat16".'
-    )
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import fedstride
 from fedstride.common.training.batches import Batches
 from fedstride.common.training.task import evaluate
-from fedstride.worker.training.trainer import Losses
+from fedstride.worker.training.losses import Losses
 from tests.support import points, reference
 from tests.support.faults import die
 from tests.support.scripts import CPU, Point, climb, weights_job

@@ -1,4 +1,4 @@
-"""What an algorithm is: a few hooks at the workers, and three at the coordinator.
+"""What an algorithm is: a few hooks at the workers, and four at the coordinator.
 
 A user's class holds both halves. The built-in ones are in `worker.algorithms` and
 `coordinator.aggregation.algorithms`, so that neither side imports the other.
@@ -7,14 +7,15 @@ A user's class holds both halves. The built-in ones are in `worker.algorithms` a
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedstride.common.tensors.dtypes import Array
 
 if TYPE_CHECKING:  # the coordinator's half needs no torch
-    from torch import Tensor
+    from torch import Tensor, nn
 
 
 @dataclass
@@ -25,6 +26,7 @@ class LocalRound:
     steps: int
     """How many steps of the optimiser it takes."""
     lr: float
+    """The job's `local.lr`, before any schedule."""
     gap: int
     """Rounds since this worker's update last counted; 0 if none has."""
     numbers: Mapping[str, float]
@@ -33,8 +35,17 @@ class LocalRound:
     masked: list[bool]
     """Which parameters hold an infinity or a NaN, as a mask does."""
     read: Callable[[str], list[Tensor] | None]
+    model: nn.Module
+    optimizer: Any
+    """The one whose steps are hooked. A script may have others."""
     pace: float = 1.0
     """Set it in `begin` to multiply the optimiser's learning rates for this round."""
+    betas: tuple[float, float] | None = None
+    """Set it in `begin` to cap the optimiser's `betas` for this round."""
+    keeps_optimizer: bool = False
+    """Set it in `begin` to change the default of `local.keep_optimizer`."""
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Closed when training ends, even by an error. Leave here whatever undoes your own hooks."""
     frozen: frozenset[int] = frozenset()
     """The positions of the parameters that are frozen at this step. Leave those as they are."""
     arrays: Mapping[str, Tensor] = field(default_factory=dict)
@@ -117,15 +128,21 @@ class Algorithm:
     """Whether the model is the mean itself, and the global only the place to train from."""
     averages = False
     """The default of `algorithm.average`."""
+    coarse_sums: tuple[str, ...] = ()
+    """The names of the sums whose numbers lie from -1 to 1, and travel in float16."""
+    update_bytes: int
+    """In `declare_sums`: what an update's tensors take on the wire."""
     numbers: dict[str, float]
     """On the coordinator: kept from round to round, and sent to workers."""
     arrays: dict[str, Array]
-    """The same, for numpy arrays. Both are empty at first, and after a rollback."""
+    """The same, for numpy arrays."""
+    kept_arrays: dict[str, Array]
+    """The same, but never sent. All three are empty at first, and after a rollback."""
 
     def declare_sums(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Sequence[int]]:
         """On the coordinator: the shape of each sum, given those of the trainable tensors.
 
-        Not called under differential privacy or robust aggregation, which would not cover them.
+        Differential privacy allows none, and robust aggregation only coarse ones.
         """
         return {}
 
@@ -142,20 +159,12 @@ class Algorithm:
         """On a worker, at the end. Returns its next `memory`, which holds if the update counts."""
         return None
 
+    def prepare(self, closing: GlobalRound) -> None:
+        """On the coordinator, before the first block. It may set this round's `keeps`."""
+
     def combine(self, block: Block) -> Array:
         """On the coordinator: this block of the next global."""
         return block.mean
 
     def conclude(self, closing: GlobalRound) -> None:
         """On the coordinator, after the last block."""
-
-
-class RampedMomentum(Algorithm):
-    """What both halves of `stride-plus` share: a momentum that rises over the first rounds."""
-
-    ramp = 2
-    """Rounds until the momentum is 1/2. The first moves are large, and soon out of date."""
-    momentum: float
-
-    def momentum_in(self, number: int) -> float:
-        return min(self.momentum, (number - 1) / (number - 1 + self.ramp))

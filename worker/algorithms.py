@@ -1,31 +1,15 @@
-"""The workers' halves of the built-in algorithms, other than `stride` itself."""
+"""The workers' halves of the built-in algorithms, other than `stride` and `stride-plus`."""
 
 from collections.abc import Callable
 
 import torch
 
-from fedstride.common.algorithm import Algorithm, LocalRound, RampedMomentum
+from fedstride.common.algorithm import Algorithm, LocalRound
 from fedstride.common.job.schema import AlgorithmSettings
 from fedstride.common.loading import algorithm_factory
 from fedstride.common.training.weights import widened
-from fedstride.worker.stride import Stride, beta_for
-
-
-class StridePlus(Stride, RampedMomentum):
-    """`stride`, with a schedule for its momentum and its learning rate."""
-
-    first_pace = 0.5
-    """Momentum multiplies the learning rate, and one that suits FedAvg should still be safe."""
-    cooling: float = 10
-    """Rounds until the pace is down by the square root of 2."""
-
-    def begin(self, local: LocalRound) -> None:
-        cooled = self.first_pace * (1 + (local.number - 1) / self.cooling) ** -0.5
-        local.pace = max(cooled, 1 - self.momentum)  # below that, it would fall behind FedAvg
-        # Workers supply only the rest, so the two parts add up whoever takes part next.
-        momentum = self.momentum_in(local.number) - local.numbers.get("ahead", 0.0)
-        if local.anchor and momentum > 0:
-            self.set_anchors(local.anchor, beta_for(momentum / local.gap, local.steps))
+from fedstride.worker.stride import Stride
+from fedstride.worker.stride_plus import StridePlus
 
 
 class FedProx(Algorithm):

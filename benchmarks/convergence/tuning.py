@@ -69,24 +69,34 @@ METHODS = {
     YARDSTICK: Method({"algorithm.name": "fedavg"}),
     **{name: method._replace(is_helped=True) for name, method in _HELPED.items()},
     "stride": Method({"algorithm.name": "stride"}, {}, 0.5),
-    OURS: Method({"algorithm.name": "stride-plus"}, {}, 1.4),
+    OURS: Method({"algorithm.name": "stride-plus"}, {}, 2.0),
 }
 RIVALS = [YARDSTICK, *_HELPED]
 
 
-def _without(part: str) -> Method:
-    name = f"benchmarks.convergence.ablations:{part}"
-    momentum = BUILT_IN["stride-plus"]["momentum"]
-    return Method({"algorithm.name": name, "algorithm.momentum": momentum}, {}, 1.4)
+def _from_ablations(name: str, like: Method, **arguments: Any) -> Method:
+    keys = {f"algorithm.{key}": value for key, value in arguments.items()}
+    return like._replace(keys={"algorithm.name": f"benchmarks.convergence.ablations:{name}"} | keys)
+
+
+def _without(name: str) -> Method:
+    return _from_ablations(name, METHODS[OURS], **BUILT_IN[OURS])
+
+
+def _with(key: str, value: Any) -> Method:
+    return METHODS[OURS]._replace(keys=METHODS[OURS].keys | {key: value})
 
 
 ABLATIONS = {
+    "Without the preconditioner": _with("algorithm.precondition", False),
+    "Without momentum": _with("algorithm.momentum", 0.0)._replace(first_rate=1.0),
     "Without the ramp": _without("NoRamp"),
-    "Without the schedule": _without("NoSchedule")._replace(first_rate=0.5),
+    "Without the schedule": _without("NoSchedule")._replace(first_rate=0.7),
     "Without the look-ahead": _without("NoLookAhead"),
-    "Without the average": Method(
-        METHODS["stride-plus"].keys | {"algorithm.average": False}, {}, 1.4
-    ),
+    "Without the average": _with(AVERAGE, False),
+    "Without the changes to Adam": _without("NoAdamChanges"),
+    "FedAvg, preconditioned": _from_ablations("PreconditionedFedAvg", METHODS["helped fedavg"]),
+    "FedACG, preconditioned": _from_ablations("PreconditionedFedACG", METHODS["fedacg"]),
 }
 
 

@@ -32,8 +32,8 @@ BATCHES = "batches of a fixed size"
 OVERFLOWS = "to skip the steps that overflow"
 
 # What a feature can need of each worker's version. A change to one's meaning takes a new name.
-WORKER_FEATURES = "site-state", "secure-sum", "dp-sgd", "named-sums"
-SITE_STATE, SECURE_SUM, DP_SGD, NAMED_SUMS = WORKER_FEATURES
+WORKER_FEATURES = "site-state", "secure-sum", "dp-sgd", "named-sums", "sketches"
+SITE_STATE, SECURE_SUM, DP_SGD, NAMED_SUMS, SKETCHES = WORKER_FEATURES
 
 
 class Feature(NamedTuple):
@@ -116,6 +116,9 @@ FEATURES = [
         lambda job: job.algorithm.name == "scaffold",
         [SINGLE_UPDATES, WHOLE_UPDATES, STEPS, RATE, STEADY_RATE],
         worker_feature=SITE_STATE,
+    ),
+    Feature(
+        "stride-plus", lambda job: job.algorithm.name == "stride-plus", worker_feature=SKETCHES
     ),
     Feature("workers.quorum", lambda job: job.workers.quorum, [KNOWN_SIZE]),
     Feature(

@@ -58,7 +58,7 @@ Options = Annotated[dict[str, JsonValue], AfterValidator(_sendable)]
 _ADAPTIVE = {"lr": 0.01, "momentum": 0.9, "beta2": 0.99, "tau": 0.001}
 BUILT_IN: dict[str, Mapping[str, float | bool | None]] = {
     "stride": {"momentum": 0.8, "beta": None},
-    "stride-plus": {"momentum": 0.85},
+    "stride-plus": {"momentum": 0.85, "precondition": True},
     "fedavg": {},
     "fedavgm": {"lr": 1.0, "momentum": 0.8, "nesterov": False, "worker_momentum": 0.0},
     "fedprox": {"mu": 0.01},
@@ -75,9 +75,10 @@ _NAMES = ", ".join(f'"{name}"' for name in BUILT_IN) + ', or your own as "file.p
 class AlgorithmSettings(Section):
     """The [algorithm] table. A key that is None takes the algorithm's own default."""
 
-    name: str = Field("stride", description=_NAMES)
+    name: str = Field("stride-plus", description=_NAMES)
     momentum: float | None = Field(None, ge=0, lt=1, description=FRACTION)
     beta: float | None = Field(None, ge=0, lt=1, description=FRACTION)
+    precondition: bool | None = Field(None, description="true or false")
     lr: float | None = Field(None, gt=0, description=POSITIVE)
     nesterov: bool | None = Field(None, description="true or false")
     worker_momentum: float | None = Field(None, ge=0, lt=1, description=FRACTION)
@@ -112,11 +113,16 @@ class AlgorithmSettings(Section):
             return self
         if self.options:
             raise ValueError(f"algorithm.options is for an algorithm of your own, not {self.name}")
-        # So that any job for stride can be compared with --set algorithm.name=fedavg.
-        ignored = BUILT_IN["stride"].keys() if self.name == "fedavg" else set()
+        # So that any job for our methods can be compared with --set algorithm.name=fedavg.
+        ignored = (
+            {*BUILT_IN["stride"], *BUILT_IN["stride-plus"]} if self.name == "fedavg" else set()
+        )
         for key in sorted(self.given().keys() - BUILT_IN[self.name].keys() - ignored):
             takers = ", ".join(name for name, each in BUILT_IN.items() if key in each)
-            raise ValueError(f"algorithm.{key} is for {takers}, not {self.name}; remove it")
+            raise ValueError(
+                f"algorithm.{key} is for {takers}, not {self.name}; remove it, or change "
+                "algorithm.name"
+            )
         if self.name == "fedavgm":
             given = self.arguments()
             # The share of each global move that comes back in later ones, all told.
@@ -225,7 +231,8 @@ class Local(Section):
     precision: Annotated[Literal["float32", "bfloat16", "float16"], any_case] = Field(
         "float32", description='"float32", "bfloat16" or "float16"'
     )
-    keep_optimizer: bool = Field(False, description="true or false")
+    keep_optimizer: bool | None = Field(None, description="true or false")
+    """If it is None, the algorithm decides."""
 
     @property
     def is_scheduled(self) -> bool:

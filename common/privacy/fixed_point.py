@@ -3,6 +3,7 @@
 Each site sends its share of the mean move, and the shares add up to at most 1. So while every
 move is within the range, so is the sum, and it fits a word with a bit to spare for rounding.
 Named sums have no range that a job could state, so each number takes 128 bits, 64 after the point.
+A coarse sum lies between -1 and 1, and takes a word.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ from fedstride.common.tensors.packing import Packing, Span
 from fedstride.common.tensors.sums import NO_SUMS, Sums
 
 BUFFER_ROOM = 2**20  # counts and variances move much further than weights do
+_COARSE_UNIT = 2.0**-30
 _SIGN = np.int64(-(2**63))
 
 
@@ -72,8 +74,12 @@ class FixedPoint:
             whole = scaled.astype(words.dtype[1:]).view(words.dtype)
             masks.apply(own_masks, words.start, whole)
             yield whole.view(np.uint8).data
-        if values := sums.read(update, self._packing.size):
-            yield self._with_masks(_to_integer(np.frombuffer(values) * share), own_masks, sums)
+        if sums.size:
+            exact, coarse = sums.split(sums.read(update, self._packing.size))
+            yield self._with_masks(_to_integer(exact * share), own_masks, sums)
+            whole = np.rint(coarse.astype(float) * (share / _COARSE_UNIT)).astype("i4").view("u4")
+            masks.apply(own_masks, self.masked_size + 2 * sums.exact_size, whole)
+            yield whole.view(np.uint8).data
 
     def decode(self, span: Span, total: Array, share: float) -> Array:
         """The mean move of sites that together had this `share`."""
@@ -83,23 +89,25 @@ class FixedPoint:
         return move
 
     def decode_sums(
-        self, updates: Iterable[Path], residue: Sequence[masks.Mask], sums: Sums
+        self, updates: Sequence[Path], residue: Sequence[masks.Mask], sums: Sums
     ) -> Array:
         """The total of the sums in these masked updates."""
-        where = Span("uint8", "buffer", self.masked_size, self.masked_size + 2 * sums.size)
-        total = sum(int.from_bytes(where.read(path), "little") for path in updates)
-        digits = self._with_masks(total + _bias(where.size), residue, sums)
+        exact = Span("uint8", "buffer", self.masked_size, self.masked_size + 2 * sums.exact_size)
+        total = sum(int.from_bytes(exact.read(path), "little") for path in updates)
+        digits = self._with_masks(total + _bias(exact.size), residue, sums)
         low, high = (np.frombuffer(digits, np.int64) ^ _SIGN).reshape(-1, 2).T
-        values: Array = high + low * 2.0**-64
-        return values
+        coarse = Span("uint32", "buffer", exact.stop, self.masked_size + 2 * sums.size)
+        words = unmasked_total(coarse, updates, residue)
+        return np.concatenate([high + low * 2.0**-64, words.view("i4") * _COARSE_UNIT])
 
     def _with_masks(self, number: int, added: Sequence[masks.Mask], sums: Sums) -> bytes:
-        """Add the masks to one long integer, which wraps around at twice the sums' size."""
-        for key, sign in added:
-            stream = np.zeros(2 * sums.size, np.uint8)
+        """Add the masks to one long integer, which wraps around at twice the exact sums' size."""
+        size = 2 * sums.exact_size
+        for key, sign in added if size else ():
+            stream = np.zeros(size, np.uint8)
             masks.apply([masks.Mask(key, 1)], self.masked_size, stream)
             number += sign * int.from_bytes(stream.data, "little")
-        return (number & ((1 << 16 * sums.size) - 1)).to_bytes(2 * sums.size, "little")
+        return (number & ((1 << 8 * size) - 1)).to_bytes(size, "little")
 
     def _limit(self, span: Span) -> float:
         if span.role != "trainable":
@@ -108,6 +116,15 @@ class FixedPoint:
 
     def _unit(self, span: Span, words: Span) -> float:
         return self._limit(span) / (2.0**30 if words.dtype == "uint32" else 2.0**62)
+
+
+def unmasked_total(words: Span, updates: Sequence[Path], residue: Sequence[masks.Mask]) -> Array:
+    """Add these words of the masked updates, and cancel the masks that are left."""
+    total = words.values(updates[0]).copy()
+    for path in updates[1:]:
+        total += words.values(path)
+    masks.apply(residue, words.start, total)
+    return total
 
 
 def _to_integer(values: Array) -> int:

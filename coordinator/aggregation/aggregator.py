@@ -54,8 +54,13 @@ class Aggregator(ABC):
 
     def add_sums(self, sums: Sums) -> Array:
         """The updates' named sums, flat, each times its share."""
-        span = Span("float64", "buffer", self.packing.size, self.packing.size + sums.size)
-        return np.asarray(sum(share * span.values(path) for path, share in self.contributions))
+        parts = (share * self.sums_in(path, sums) for path, share in self.contributions)
+        return np.asarray(sum(parts))
+
+    def sums_in(self, path: Path, sums: Sums) -> Array:
+        """One update's named sums, flat."""
+        place = Span("uint8", "buffer", self.packing.size, self.packing.size + sums.size)
+        return sums.values(place.read(path))
 
     def blocks(self) -> Iterator[Bytes]:
         """Each block in turn, made on threads that stay only a few ahead of the reader."""

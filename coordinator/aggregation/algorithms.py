@@ -1,35 +1,13 @@
-"""The coordinator's halves of the built-in algorithms."""
+"""The coordinator's halves of the built-in algorithms, other than `stride-plus`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from fedstride.common.algorithm import Algorithm, Block, GlobalRound, RampedMomentum
+from fedstride.common.algorithm import Algorithm, Block
 from fedstride.common.tensors.dtypes import Array
-
-
-@dataclass
-class StridePlus(RampedMomentum):
-    """Supplies the part of the momentum that workers with old anchors cannot."""
-
-    momentum: float
-    keeps = ("lead",)  # the global, minus the mean that it was made from
-    looks_ahead = True
-    averages = True
-
-    def ahead_after(self, closing: GlobalRound) -> float:
-        """The coordinator's part of the next momentum. The lower the turnout, the older anchors."""
-        return self.momentum_in(closing.number + 1) * (1 - closing.turnout)
-
-    def combine(self, block: Block) -> Array:
-        lead = block.kept["lead"]
-        last_mean = block.start - lead
-        lead[:] = self.ahead_after(block.round) * (block.mean - last_mean)
-        return block.mean + lead
-
-    def conclude(self, closing: GlobalRound) -> None:
-        self.numbers["ahead"] = self.ahead_after(closing)
+from fedstride.coordinator.aggregation.stride_plus import StridePlus
 
 
 @dataclass

@@ -47,13 +47,20 @@ class GlobalUpdater:
         self._codec = Codec.named(job.transport.compression, packing)
         algorithm, chosen = self._new_algorithm(), job.algorithm.average
         self._averages = algorithm.averages if chosen is None else chosen
-        self.sums, self.keeps_memory = NO_SUMS, type(algorithm).finish is not Algorithm.finish
-        if not (job.privacy.is_differential or job.algorithm.is_robust):
-            shapes = {spec.name: spec.shape for spec in packing.wide.tensors}
-            with users_code():
-                self.sums = Sums.of(algorithm.declare_sums(shapes))
-        elif type(algorithm).declare_sums is not Algorithm.declare_sums:
-            log.warning("the algorithm gets no sums under differential privacy or a robust mean")
+        self.keeps_memory = type(algorithm).finish is not Algorithm.finish
+        self.sums = NO_SUMS if job.privacy.is_differential else self._declared_sums(algorithm, job)
+        declares = type(algorithm).declare_sums is not Algorithm.declare_sums
+        if declares and job.privacy.is_differential and not algorithm.coarse_sums:
+            log.warning("the algorithm gets no sums under differential privacy")
+
+    def _declared_sums(self, algorithm: Algorithm, job: Job) -> Sums:
+        algorithm.update_bytes = (self._codec or self._packing).size
+        with users_code():
+            shapes = algorithm.declare_sums({s.name: s.shape for s in self._packing.wide.tensors})
+            coarse = {name: shapes[name] for name in shapes if name in algorithm.coarse_sums}
+            if job.algorithm.is_robust and len(coarse) < len(shapes):
+                log.warning("the algorithm gets no sums but coarse ones under robust aggregation")
+            return Sums.of(coarse if job.algorithm.is_robust else shapes, coarse)
 
     def next_global(
         self, closing: GlobalRound, mean: Iterable[Bytes], updates: Sequence[Path] | None
@@ -62,7 +69,12 @@ class GlobalUpdater:
         store, folder, previous = self._store, self._store.folder.checkpoints, self._state.algorithm
         start, algorithm = store.path(self._state.model.head.blob), self._new_algorithm()
         algorithm.numbers = dict(previous.numbers)
-        algorithm.arrays = load_file(store.path(previous.arrays)) if previous.arrays else {}
+        algorithm.arrays, algorithm.kept_arrays = (
+            load_file(store.path(blob)) if blob else {}
+            for blob in (previous.arrays, previous.kept_arrays)
+        )
+        with users_code():
+            algorithm.prepare(closing)
         with ExitStack() as stack:
             kept = {name: stack.enter_context(drafting(folder)) for name in algorithm.keeps}
             earlier = {
@@ -91,8 +103,7 @@ class GlobalUpdater:
             blob, difference, residual = self._save(pieces())
         with users_code():
             algorithm.conclude(closing)
-            arrays = {name: np.array(each, order="C") for name, each in algorithm.arrays.items()}
-            saved = [save(arrays)] if arrays else []
+            arrays, kept_arrays = map(_packed, (algorithm.arrays, algorithm.kept_arrays))
         return NextGlobal(
             Checkpoint(round=closing.number, blob=blob, served=served.blob if served else None),
             difference,
@@ -100,7 +111,8 @@ class GlobalUpdater:
             AlgorithmState(
                 kept={name: draft.blob for name, draft in kept.items()},
                 numbers=algorithm.numbers,
-                arrays=store.put(saved) if saved else None,
+                arrays=store.put(arrays) if arrays else None,
+                kept_arrays=store.put(kept_arrays) if kept_arrays else None,
             ),
         )
 
@@ -124,6 +136,11 @@ class GlobalUpdater:
         step = Delta(base=base, difference=store.put(difference), bits=self._codec.bits)
         blob = store.put(self._codec.apply(store.path(base), store.path(step.difference)))
         return blob, step, residual
+
+
+def _packed(arrays: Mapping[str, Array]) -> list[Bytes]:
+    contiguous = {name: np.array(each, order="C") for name, each in arrays.items()}
+    return [save(contiguous)] if arrays else []
 
 
 @dataclass

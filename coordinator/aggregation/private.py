@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from fedstride.common.job.schema import Job
-from fedstride.common.privacy import masks, secure_random
-from fedstride.common.privacy.fixed_point import FixedPoint
+from fedstride.common.privacy import secure_random
+from fedstride.common.privacy.fixed_point import FixedPoint, unmasked_total
 from fedstride.common.storage.blobs import Bytes
 from fedstride.common.tensors.deltas import moved
 from fedstride.common.tensors.dtypes import Array
@@ -29,11 +29,7 @@ class MaskedMean(Aggregator):
         return self._fixed.decode_sums(self.paths, self._residue, sums) / self._share
 
     def move(self, span: Span) -> Array:
-        words = self._fixed.words[span]
-        total = words.values(self.paths[0]).copy()
-        for path in self.paths[1:]:
-            total += words.values(path)
-        masks.apply(self._residue, words.start, total)
+        total = unmasked_total(self._fixed.words[span], self.paths, self._residue)
         return self._fixed.decode(span, total, self._share)
 
 

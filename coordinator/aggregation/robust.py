@@ -12,6 +12,7 @@ from fedstride.common.storage.blobs import Bytes, read_chunks
 from fedstride.common.tensors.deltas import lengths, move_of, moved, shrinkage
 from fedstride.common.tensors.dtypes import Array, is_floating
 from fedstride.common.tensors.packing import Span
+from fedstride.common.tensors.sums import Sums
 from fedstride.coordinator.aggregation.aggregator import Aggregator, Updates
 
 TRIM = 0.2
@@ -38,6 +39,13 @@ class Robust(Aggregator):
             return moved(span, self.start, self.move(span))
         # Any one site could set a counter's maximum, so it takes the median.
         return moved(span, self.start, self.middle(span, [1.0] * len(self.paths), len(self.paths)))
+
+    def add_sums(self, sums: Sums) -> Array:
+        """The plain mean of the sums, each shrunk to the median length. All of them are coarse."""
+        own = [math.sqrt(np.square(self.sums_in(path, sums)).sum()) for path in self.paths]
+        limit, pairs = statistics.median_low(own), zip(self.paths, own, strict=True)
+        parts = (shrinkage(length, limit) * self.sums_in(path, sums) for path, length in pairs)
+        return np.asarray(sum(parts) / len(self.paths))
 
     @np.errstate(all="ignore")
     def middle(self, span: Span, scales: Sequence[float], dropped: int) -> Array:

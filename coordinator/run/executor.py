@@ -114,7 +114,7 @@ class Executor:
             mean = aggregator.blocks()
             paths = aggregator.paths if aggregator.shows_updates else None
             if sums.size:
-                closing = replace(closing, sums=sums.named(aggregator.add_sums(sums).tobytes()))
+                closing = replace(closing, sums=sums.named(aggregator.add_sums(sums)))
         try:
             following = self._updater.next_global(closing, mean, paths)
         except actions.Diverged as alarm:

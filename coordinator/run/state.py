@@ -137,9 +137,10 @@ class AlgorithmState(BaseModel):
     kept: dict[str, Blob] = {}
     numbers: dict[str, float] = {}
     arrays: Blob | None = None
+    kept_arrays: Blob | None = None
 
     def blobs(self) -> Iterator[Blob | None]:
-        yield from (*self.kept.values(), self.arrays)
+        yield from (*self.kept.values(), self.arrays, self.kept_arrays)
 
 
 class PrivacyState(BaseModel):

@@ -75,6 +75,7 @@ class RunStore:
             "the residual of compression": model.residual,
             f"the noised mean of round {state.round + 1}": state.privacy.release,
             "the algorithm's arrays": state.algorithm.arrays,
+            "the algorithm's kept arrays": state.algorithm.kept_arrays,
             **{f"the algorithm's {name}": blob for name, blob in state.algorithm.kept.items()},
         }.items():
             if blob:

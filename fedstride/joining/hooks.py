@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fedstride.worker.training.hooks import AlgorithmHooks, scale_rates
+from fedstride.worker.training.hooks import AlgorithmHooks, undo
 
 
 class StepHooks:
@@ -39,7 +39,7 @@ class StepHooks:
             return None
         self._is_stepping = True
         # For this step alone, so that a scheduler goes on from the script's own rates.
-        self._own_rates = scale_rates(optimizer, self._hooks.pace)
+        self._changes = self._hooks.adjust(optimizer)
         if not self._hooks.corrects:
             return None
         if closure := kwargs.get("closure"):
@@ -68,8 +68,7 @@ class StepHooks:
         if not self._is_stepping:
             return
         self._is_stepping = False
-        for group, rate in self._own_rates:
-            group["lr"] = rate
+        undo(self._changes)
         self.taken += 1
         # Beta is made to compound over the declared steps, and over more it would diverge.
         if self.taken <= self._declared:

@@ -93,9 +93,9 @@ class Script:
             # Rank 0's, since ranks with different betas would drift apart.
             steps = agree(self._steps)
             round_ = _round(work, steps, agree)
-            work.session.hooks.begin(assignment, work.inputs, steps)
             self.hooks.begin(work.session.hooks, steps)
-            yield round_
+            with work.session.hooks.round(assignment, work.inputs, steps, self.hooks.optimizer):
+                yield round_
             if not work.is_withdrawn():
                 self._check_steps(round_.number, steps)
             update.first_loss, update.train_loss = round_.losses.first, round_.losses.mean()

@@ -1,4 +1,4 @@
-"""`fedstride demo`: the same federation twice, with stride and with FedAvg."""
+"""`fedstride demo`: the same federation three times, with stride-plus, stride and FedAvg."""
 
 import tempfile
 from collections.abc import Sequence
@@ -18,19 +18,20 @@ from fedstride.launch.local import run_locally
 from fedstride.monitor.watching import Monitors
 
 JOB = Path(__file__).parents[1] / "tasks" / "digits.toml"
-ALGORITHMS = {"stride": "stride", "fedavg": "FedAvg"}
+DEFAULT = "stride-plus"
+ALGORITHMS = {DEFAULT: DEFAULT, "stride": "stride", "fedavg": "FedAvg"}
 TARGET = 0.9
 
 
 def compare(folder: Path | None, settings: Sequence[str], device: str) -> None:
-    if read_job(JOB, settings).algorithm.name != "stride":
-        raise FedstrideError("The demo compares stride with FedAvg, so it takes no algorithm.name.")
+    if read_job(JOB, settings).algorithm.name != DEFAULT:
+        raise FedstrideError("The demo compares three algorithms, so it takes no algorithm.name.")
     jobs = {name: read_job(JOB, [*settings, f"algorithm.name={name}"]) for name in ALGORITHMS}
     if folder is None:
         Path("runs").mkdir(exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="demo-", dir="runs"))
     console = Console(markup=False, highlight=False, emoji=False)
-    count = jobs["stride"].workers.count
+    count = jobs[DEFAULT].workers.count
     console.print(f"Handwritten digits at {count} sites, each of which holds only some digits.")
     curves = {}
     for name, job in jobs.items():
@@ -47,8 +48,8 @@ def compare(folder: Path | None, settings: Sequence[str], device: str) -> None:
         reached = next((number for number, value in enumerate(curve, 1) if value >= TARGET), None)
         outcome = f"needed {reached} rounds" if reached else f"needs over {len(curve)} rounds"
         console.print(f"{ALGORITHMS[name]} {outcome} to reach {TARGET:.0%}.")
-    model = plain(str(CoordinatorFolder(folder / "stride").model))
-    console.print(f"\nThe stride model is {model}", soft_wrap=True)
+    model = plain(str(CoordinatorFolder(folder / DEFAULT).model))
+    console.print(f"\nThe {DEFAULT} model is {model}", soft_wrap=True)
 
 
 def _table(curves: dict[str, list[float]]) -> Table:

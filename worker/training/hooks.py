@@ -1,6 +1,7 @@
 """Applies the job's algorithm around the steps of a local loop, whoever runs that loop."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -21,6 +22,8 @@ from fedstride.proto import federation_pb2 as pb
 
 Check: TypeAlias = Callable[[], None]
 """Raises if the round is over."""
+Changes: TypeAlias = list[tuple[dict[str, Any], str, Any]]
+"""Each group of an optimiser that was changed, with the key and its earlier value."""
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -50,18 +53,27 @@ def sums_of(assignment: pb.Assignment) -> Sums:
     return Sums(Manifest.from_proto(assignment.sums)) if assignment.sums.tensors else NO_SUMS
 
 
-def scale_rates(optimizer: Any, pace: float) -> list[tuple[dict[str, Any], Any]]:
-    """Multiplies its learning rates. Returns each group that it changed, with its own rate."""
+def scale_rates(optimizer: Any, pace: float) -> Changes:
+    """Multiplies its learning rates."""
     if pace == 1:
         return []
-    changed = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr")]
-    for group, rate in changed:
+    changes = [(group, "lr", group["lr"]) for group in optimizer.param_groups if group.get("lr")]
+    for group, _, rate in changes:
         group["lr"] = rate * pace
-    return changed
+    return changes
+
+
+def _capped(beta: float | Tensor, cap: float) -> float | Tensor:
+    return beta.clamp(max=cap) if isinstance(beta, Tensor) else min(beta, cap)
+
+
+def undo(changes: Changes) -> None:
+    for group, key, value in changes:
+        group[key] = value
 
 
 class AlgorithmHooks:
-    """Call `begin`, the two hooks around each step of the optimiser, and then `finish`."""
+    """Train within `round`, call the two hooks around each step, and then call `finish`."""
 
     extra_seed = ""
     """If it is set, it decides the round's shuffling and dropout in place of the job's seed."""
@@ -81,8 +93,28 @@ class AlgorithmHooks:
         self._masked: set[str] = self._not_finite()
         self._has_begun = False
 
-    @torch.no_grad()
-    def begin(self, assignment: pb.Assignment, inputs: Inputs, steps: int) -> None:
+    @contextmanager
+    def round(
+        self, assignment: pb.Assignment, inputs: Inputs, steps: int, optimizer: Any
+    ) -> Iterator[LocalRound]:
+        self._open(assignment, inputs, steps, optimizer)
+        with self._local.cleanup:
+            with torch.no_grad():
+                self._algorithm.begin(self._local)
+            if self.extra_seed:
+                seed_everything(0, self.extra_seed, self._local.number)
+            yield self._local
+
+    def adjust(self, optimizer: Any) -> Changes:
+        """Give the optimiser the algorithm's pace and betas."""
+        changes = scale_rates(optimizer, self._local.pace)
+        if caps := self._local.betas:
+            for group in (each for each in optimizer.param_groups if "betas" in each):
+                changes.append((group, "betas", group["betas"]))
+                group["betas"] = tuple(map(_capped, group["betas"], caps))
+        return changes
+
+    def _open(self, assignment: pb.Assignment, inputs: Inputs, steps: int, optimizer: Any) -> None:
         self._algorithm = self._new_algorithm()
         if not self._algorithm.anchored:
             inputs = inputs._replace(anchor=None)
@@ -100,6 +132,8 @@ class AlgorithmHooks:
             parameters=[self._weights[name] for name in self._names],
             masked=[name in self._masked for name in self._names],
             read=partial(self._read, inputs),
+            model=self._weights.model,
+            optimizer=optimizer,
             arrays={name: torch.tensor(values, device="cpu") for name, values in arrays.items()},
             sums={
                 spec.name: torch.zeros(spec.shape, dtype=torch.float64, device="cpu")
@@ -110,10 +144,6 @@ class AlgorithmHooks:
         self._flags: list[bool] = []
         self._follow_freezing()
         self.corrects = type(self._algorithm).before_step is not Algorithm.before_step
-        self._algorithm.begin(self._local)
-        self.pace = self._local.pace
-        if self.extra_seed:
-            seed_everything(0, self.extra_seed, number)
 
     def before_step(self) -> None:
         if self.corrects:
@@ -154,7 +184,9 @@ class AlgorithmHooks:
                 f"The algorithm's local.sums[{min(wrong)[0]!r}] does not have a name and a shape "
                 "that its declare_sums gave."
             )
-        return [sums[spec.name].detach().numpy().tobytes() for spec in self._sums]
+        return [
+            sums[spec.name].detach().numpy().astype(spec.dtype).tobytes() for spec in self._sums
+        ]
 
     def _follow_freezing(self) -> None:
         """Tells the algorithm which parameters are frozen, whenever that changes."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fedstride.common.job.schema import Local
-from fedstride.worker.training.hooks import scale_rates
+from fedstride.worker.training.hooks import scale_rates, undo
 
 T = TypeVar("T")
 
@@ -33,7 +33,6 @@ class Schedule:
     def applied(self, optimizer: Any, steps: Iterable[T]) -> Iterator[T]:
         """Yield each step's data, with the optimiser's rates scaled for that step."""
         for index, data in enumerate(steps):
-            own_rates = scale_rates(optimizer, self.factor(index))
+            changes = scale_rates(optimizer, self.factor(index))
             yield data
-            for group, rate in own_rates:
-                group["lr"] = rate
+            undo(changes)

@@ -20,7 +20,7 @@ from fedstride.common.training.loading import seed_everything
 from fedstride.common.training.task import Task, evaluate, overrides
 from fedstride.common.training.weights import Weights
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs, scale_rates
+from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs
 from fedstride.worker.training.losses import Losses
 from fedstride.worker.training.optimizer_state import OptimizerState
 from fedstride.worker.training.position import Cursor, grouped, no_batch
@@ -128,33 +128,28 @@ class Trainer(LocalTrainer):
     ) -> Losses:
         local, number, steps = self._recipe.local, assignment.round_id.round, self.steps
         self._task.begin_round(self._model, number, self._rounds)
-        hooks.begin(assignment, inputs, steps)
-        self._model.train()
-        optimizer, kept = self._open_optimizer(inputs, hooks)
-        position = inputs.state.get("position")
-        endless = self.cursor.resume(position, local.accumulate) if self.cursor else self._epochs()
-        data = _checked(itertools.islice(endless, steps), check)
-        if local.is_scheduled:
-            data = Schedule(local, self._rounds, number, steps).applied(optimizer, data)
-        losses = self._take_steps(optimizer, data, inputs, hooks)
+        new = self._task.optimizer if overrides(self._task, "optimizer") else PlainSGD
+        optimizer = new(self._weights.trainable(), local.lr)
+        with hooks.round(assignment, inputs, steps, optimizer) as round_:
+            self._model.train()
+            keeps = round_.keeps_optimizer if local.keep_optimizer is None else local.keep_optimizer
+            kept = OptimizerState(optimizer, self._model) if keeps else None
+            if kept and (saved := inputs.state.get("optimizer")):
+                kept.restore(saved)
+            hooks.adjust(optimizer)
+            data = _checked(itertools.islice(self._stream(inputs), steps), check)
+            if local.is_scheduled:
+                data = Schedule(local, self._rounds, number, steps).applied(optimizer, data)
+            losses = self._take_steps(optimizer, data, inputs, hooks)
         self._model.zero_grad()
         self._state["optimizer"] = kept.pack() if kept else []
         self._state["position"] = [self.cursor.position()] if self.cursor else []
         return losses
 
-    def _open_optimizer(
-        self, inputs: Inputs, hooks: AlgorithmHooks
-    ) -> tuple[AnyOptimizer, OptimizerState | None]:
-        """Build the round's optimiser. If the job keeps its state, restore that and return it."""
-        local, kept = self._recipe.local, None
-        new = self._task.optimizer if overrides(self._task, "optimizer") else PlainSGD
-        optimizer = new(self._weights.trainable(), local.lr)
-        if local.keep_optimizer:
-            kept = OptimizerState(optimizer, self._model)
-            if saved := inputs.state.get("optimizer"):
-                kept.restore(saved)
-        scale_rates(optimizer, hooks.pace)
-        return optimizer, kept
+    def _stream(self, inputs: Inputs) -> Iterator[Any]:
+        if not self.cursor:
+            return self._epochs()
+        return self.cursor.resume(inputs.state.get("position"), self._recipe.local.accumulate)
 
     def _take_steps(
         self, optimizer: AnyOptimizer, data: Iterable[Any], inputs: Inputs, hooks: AlgorithmHooks

@@ -132,6 +132,8 @@ class Algorithm:
     """The names of the sums whose numbers lie from -1 to 1, and travel in float16."""
     update_bytes: int
     """In `declare_sums`: what an update's tensors take on the wire."""
+    may_see_buffers = False
+    """On the coordinator: whether a block may be a buffer's, since the weights file cannot say."""
     numbers: dict[str, float]
     """On the coordinator: kept from round to round, and sent to workers."""
     arrays: dict[str, Array]

@@ -92,7 +92,7 @@ class WeightsFile:
                 raise LookupError(f"{given[0]} is {dtype}, which cannot be trained")
             specs.append(TensorSpec(names, dtype, tuple(entry["shape"]), role))
             self._tensors[names[0]] = data[start:][slice(*entry["data_offsets"])]
-        self.manifest = Manifest(tuple(sorted(specs)))
+        self.manifest, self.guesses_roles = Manifest(tuple(sorted(specs))), ROLES not in metadata
 
 
 def _roles(dtypes: Mapping[str, str], metadata: Mapping[str, str]) -> _Roles:

@@ -41,7 +41,16 @@ def aggregator_for(job: Job, updates: Updates) -> Aggregator:
 
 
 class GlobalUpdater:
-    def __init__(self, job: Job, store: RunStore, state: RunState, packing: Packing) -> None:
+    def __init__(
+        self,
+        job: Job,
+        store: RunStore,
+        state: RunState,
+        packing: Packing,
+        *,
+        guesses_roles: bool = False,
+    ) -> None:
+        self._guesses_roles = guesses_roles
         self._store, self._state, self._packing = store, state, packing
         self._new_algorithm = users_code()(algorithm_factory(job.algorithm, BUILT_IN))
         self._codec = Codec.named(job.transport.compression, packing)
@@ -68,7 +77,7 @@ class GlobalUpdater:
         """Saves the next global. `mean` comes in blocks; the algorithm may read any `updates`."""
         store, folder, previous = self._store, self._store.folder.checkpoints, self._state.algorithm
         start, algorithm = store.path(self._state.model.head.blob), self._new_algorithm()
-        algorithm.numbers = dict(previous.numbers)
+        algorithm.numbers, algorithm.may_see_buffers = dict(previous.numbers), self._guesses_roles
         algorithm.arrays, algorithm.kept_arrays = (
             load_file(store.path(blob)) if blob else {}
             for blob in (previous.arrays, previous.kept_arrays)

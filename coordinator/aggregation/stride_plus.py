@@ -51,7 +51,8 @@ class StridePlus(Sketching):
     def prepare(self, closing: GlobalRound) -> None:
         self._age = self.numbers.get("age", 0.0)  # rounds since the start, or the last restart
         self._ramp = self.numbers.get("ramp", self.first_ramp)
-        self._ahead = self._momentum_at(self._age + 1) * (1 - closing.turnout)
+        absent = 0 if self.may_see_buffers else 1 - closing.turnout  # no buffer is extrapolated
+        self._ahead = self._momentum_at(self._age + 1) * absent
         self._move = Projection()
         if self._ahead or self.numbers.get("ahead"):
             self.keeps = ("lead",)  # the global, minus the mean that it was made from

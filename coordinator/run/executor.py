@@ -59,7 +59,8 @@ class Executor:
         store = self.store = RunStore(folder)
         state, manifest = _open_state(store, job, weights), weights.manifest
         self._job, self._state, self._packing = job, state, manifest.moving
-        self._updater = GlobalUpdater(job, store, state, manifest.moving)
+        guesses = isinstance(weights, WeightsFile) and weights.guesses_roles
+        self._updater = GlobalUpdater(job, store, state, manifest.moving, guesses_roles=guesses)
         self.spool = Spool(store, state, manifest.moving, job, self._updater.sums)
         if host:
             host.open(state.model.frozen, store.path(state.model.frozen))

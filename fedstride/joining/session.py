@@ -26,7 +26,8 @@ _WRAPPERS = {
     ("DifferentiallyPrivateDistributedDataParallel", "module"),
     ("AbstractGradSampleModule", "_module"),
 }
-_AVERAGING = ("stride", "fedavg", "fedprox")  # their coordinator treats every tensor as a buffer
+# Given a file without roles, their coordinator treats every tensor as a buffer.
+_AVERAGING = "stride-plus", "stride", "fedavg", "fedprox"
 _ADVICE = "A job's weights file should be written by fedstride.save_weights(model, path)"
 
 

@@ -15,10 +15,10 @@ from fedstride.tasks.digits import Digits
 FEDSTRIDE = Path(sys.executable).with_name("fedstride")
 
 
-def test_the_demo_shows_stride_ahead(fed):
+def test_the_demo_shows_all_three_in_order(fed):
     output = fed.command("demo").succeeds().stdout
-    stride, fedavg = map(int, re.findall(r"(\d+) rounds to reach 90%", output))
-    assert 2 * stride <= fedavg
+    plus, stride, fedavg = map(int, re.findall(r"(\d+) rounds to reach 90%", output))
+    assert plus < stride <= fedavg / 2
     model = fed.folder / re.search(r"model is (\S+)", output)[1]
     Digits().model().load_state_dict(load_file(model), strict=True)
 

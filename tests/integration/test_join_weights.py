@@ -11,7 +11,7 @@ from fedstride.common.job.reading import read_job
 from fedstride.common.tensors.safetensors_file import WeightsFile
 from fedstride.common.training.weights import Weights
 from tests.support.federation import Federation
-from tests.support.scripts import CLIMB, Point, climb, site, weights_job
+from tests.support.scripts import CLIMB, Point, climb, site, start, weights_job
 from tests.support.tasks import Menagerie, bits
 
 
@@ -37,15 +37,20 @@ def save_one_name(model, path):
     save_file({n: each for n, each in model.state_dict().items() if n != "decode.weight"}, path)
 
 
-def train_mixed(fed, save, **sections):
-    torch.manual_seed(0)
-    coordinator = weights_job(fed, Mixed(), 3, save=save, **sections).coordinator()
+def mixed_script(**options):
     model = Mixed()  # with other weights, the frozen ones too
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for _ in fedstride.join(model, optimizer, examples=4, steps=1, **site(fed)):
+    for _ in fedstride.join(model, optimizer, examples=4, steps=1, **options):
         optimizer.zero_grad()
         model(torch.arange(12.0).reshape(4, 3).sin()).backward()
         optimizer.step()
+    return model
+
+
+def train_mixed(fed, save, **sections):
+    torch.manual_seed(0)
+    coordinator = weights_job(fed, Mixed(), 3, save=save, **sections).coordinator()
+    model = mixed_script(**site(fed))
     coordinator.succeeds()
     ended = {name: bits(tensor) for name, tensor in model.state_dict().items()}
     assert all(bits(tensor) == ended[name] for name, tensor in fed.model().items())
@@ -55,7 +60,7 @@ def train_mixed(fed, save, **sections):
 @pytest.fixture(scope="module")
 def described(tmp_path_factory):
     with Federation(tmp_path_factory.mktemp("described")) as fed:
-        ended = train_mixed(fed, fedstride.save_weights)
+        ended = train_mixed(fed, fedstride.save_weights, algorithm={"name": "stride"})
     assert fed.model()["level"] == 3  # not accelerated
     # Two Linears that share a weight, BatchNorm's four vectors and its count, and the level.
     assert fed.lines()[-1]["bytes_up"] == 4 * (9 + 3 + 3) + 4 * 4 * 3 + 8 + 4
@@ -64,8 +69,17 @@ def described(tmp_path_factory):
 
 @pytest.mark.parametrize("save", [save_model, save_copies, save_one_name])
 def test_a_plain_file_gives_the_same_model_as_one_that_says_it_all(fed, described, save, caplog):
-    assert train_mixed(fed, save) == described
+    assert train_mixed(fed, save, algorithm={"name": "stride"}) == described
     assert "48 bytes of frozen parameters travel in every round" in caplog.text
+
+
+def test_the_default_extrapolates_nothing_from_a_plain_file(fed):
+    # One site of two takes part, so the global would otherwise be ahead of the mean.
+    sections = {"workers": {"per_round": 1}, "algorithm": {"average": False}}
+    coordinator = weights_job(fed, Mixed(), 4, 2, save=save_model, **sections).coordinator()
+    for process in (start(fed, "a", mixed_script), start(fed, "b", mixed_script), coordinator):
+        process.succeeds()
+    assert fed.model()["level"] == 4
 
 
 def test_a_buffer_that_the_coordinator_would_extrapolate_is_refused(fed):
@@ -93,7 +107,9 @@ def test_new_weights_are_taken_up_until_a_round_has_finished(fed):
     coordinator = weights_job(fed, Point(5.0), 3).coordinator()
     coordinator.says("listening")
     coordinator.kill()
-    weights_job(fed, Point(), 3).coordinator().says("initial.safetensors has changed")
+    weights_job(fed, Point(), 3, algorithm={"name": "stride"}).coordinator().says(
+        "initial.safetensors has changed"
+    )
     assert climb(fed) == pytest.approx(CLIMB)
 
 

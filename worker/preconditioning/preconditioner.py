@@ -43,7 +43,7 @@ class _LayerPreconditioner:
         width, rank = directions.shape
         rest, damping = max(0.0, 1 - float(shares.sum())), DAMPING / width
         factors = ((damping + rest / (width - rank)) / (damping + shares)).clamp(max=1)
-        self._gain = 1 / max(1 / LARGEST_GAIN, float(factors @ shares) + rest)
+        self._gain = 1 / max(1 / LARGEST_GAIN, float((factors * shares).sum()) + rest)
         removed = (directions * (1 - factors).sqrt()).to(widened(layer.weight[:0]))
         self.layer, self._of_bias = layer, removed[-1]
         self._of_weight = removed[: width - (layer.bias is not None)]

@@ -65,9 +65,9 @@ class LayerSketch:
 
     def write(self) -> None:
         """Write a 1, which counts this site, A U, and Uᵀ A U. With no usable rows, leave zeros."""
-        product = self._product / self._trace
-        core = self._basis.T @ product
-        numbers = torch.cat([product.new_ones(1), product.flatten(), core.flatten()]).cpu()
+        product = (self._product / self._trace).cpu().double()  # which autocast leaves alone
+        core = self._basis.cpu().double().T @ product
+        numbers = torch.cat([product.new_ones(1), product.flatten(), core.flatten()])
         if numbers.isfinite().all():
             self._part.copy_(numbers.clamp_(-1, 1))
 

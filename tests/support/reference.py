@@ -1,10 +1,33 @@
-"""The Bowl task's rounds in plain Python floats, from the method's definition alone."""
+"""Rounds in plain Python floats, from the methods' definitions alone."""
 
 import math
 
+import numpy as np
+from safetensors.numpy import save
+
+STRIDE = {"name": "stride"}
+
+
+def pace(number):
+    """What `stride-plus` multiplies a round's learning rate by, until its moves line up."""
+    return 0.5 / math.sqrt(1 + (number - 1) / 10)
+
+
+def averaged(means):
+    """The model that `stride-plus` serves after these rounds."""
+    model = 0
+    for number, mean in enumerate(means, 1):
+        model = mean + (number - 1) / (number + 6) * (model - mean)
+    return model
+
+
+def sketch_bytes(numbers):
+    """What a sketch adds to an update, and to a download, where it has a header."""
+    return 2 * numbers, len(save({"sketch": np.zeros(numbers, np.float16)}))
+
 
 def globals_of(participants, sizes, *, batch_size, lr, momentum=0.8, beta=None):
-    """Every global from the first, given the sites that took part in each round."""
+    """Every global of the Bowl task under `stride`, given the sites of each round."""
     history, last_counted = [[1.0, 1.0, 1.0]], {}
     for t, sites in enumerate(participants, 1):
         returned = {}

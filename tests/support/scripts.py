@@ -11,6 +11,7 @@ from torch import nn
 import fedstride
 from fedstride.common.training.batches import Batches
 from fedstride.common.training.loading import seed_everything
+from tests.support.reference import averaged, pace
 from tests.support.tasks import Net
 
 CPU = torch.device("cpu")
@@ -108,5 +109,9 @@ def climb(fed, **options):
     return [*seen, model.w.item()]
 
 
-# w becomes (w + 1) + 0.8 * (w + 1 - the w before): 1, 2 + 0.8 * 2, 4.6 + 0.8 * 3.6.
+# Under `stride`, w becomes (w + 1) + 0.8 * (w + 1 - the w before): 1, 2 + 0.8 * 2, 4.6 + 0.8 * 3.6.
 CLIMB = [0, 1, 3.6, 7.48]
+# Under the default, the momenta are 1/5 and 1/3. The moves line up, so round 3 has a pace of 1.
+_SECOND = (0.5 + pace(2)) * 1.2
+PACED_GLOBALS = [0.5, _SECOND, _SECOND + 1 + (_SECOND + 1 - 0.5) / 3]
+PACED_CLIMB = [0, *PACED_GLOBALS[:2], averaged(PACED_GLOBALS)]

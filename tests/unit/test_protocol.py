@@ -29,8 +29,8 @@ def test_a_feature_that_is_on_is_sent_with_its_defaults():
     assert Recipe.model_validate(sent).privacy.per_example.epsilon == 2
 
 
-def test_a_worker_that_lists_no_features_trains_a_plain_job():
-    world = World(2)
+def test_a_worker_that_lists_no_features_trains_a_stride_job():
+    world = World(2, algorithm={"name": "stride"})
     world.scheduler.check_features("s0", [])
     assert world.play().published == 10
 
@@ -38,6 +38,7 @@ def test_a_worker_that_lists_no_features_trains_a_plain_job():
 @pytest.mark.parametrize(
     ("keys", "lacking"),
     [
+        ({}, "sketches (for stride-plus)"),
         ({"transport": {"compression": "int8"}}, "site-state (for transport.compression)"),
         ({"local": {"steps": 3}}, "site-state (for local.steps)"),
         ({"privacy": {"secure_aggregation": True}}, "secure-sum (for privacy.secure_aggregation)"),

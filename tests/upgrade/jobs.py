@@ -15,12 +15,10 @@ def algorithm(name, **keys):
 
 
 JOBS = {
-    "stride": {},
-    "stride, int4, sampled": INT4 | SAMPLED,
-    "stride, masks": MASKS,
+    "stride": algorithm("stride"),
+    "stride, int4, sampled": algorithm("stride") | INT4 | SAMPLED,
+    "stride, masks": algorithm("stride") | MASKS,
     "stride, beta, steps": algorithm("stride", beta=0.05) | {"local": {"steps": 5}},
-    "stride-plus": algorithm("stride-plus"),
-    "stride-plus, masks, sampled": algorithm("stride-plus") | MASKS | SAMPLED,
     "fedavg, median": algorithm("fedavg", aggregate="median"),
     "fedavgm, int8": algorithm("fedavgm", momentum=0.5, nesterov=True, worker_momentum=0.2) | INT8,
     "fedprox, trimmed": algorithm("fedprox", aggregate="trimmed-mean", trim=0.34),
@@ -29,11 +27,17 @@ JOBS = {
     "scaffold, sampled": algorithm("scaffold") | SAMPLED,
     "fedacg": algorithm("fedacg"),
 }
+# These train differently than under the release, so only what they stored can be compared.
+CHANGED_JOBS = {
+    "default": {},
+    "stride-plus": algorithm("stride-plus"),
+    "stride-plus, masks, sampled": algorithm("stride-plus") | MASKS | SAMPLED,
+}
 
 
 def named_job(fed, name):
     """Its model is two chunks long."""
-    return fed.job("Net", 5, 3, options={"ballast": 300_000}, **JOBS[name])
+    return fed.job("Net", 5, 3, options={"ballast": 300_000}, **(JOBS | CHANGED_JOBS)[name])
 
 
 def tensors(path):

@@ -13,12 +13,14 @@ from fedstride.coordinator.run.store import RunStore
 from fedstride.worker import loop
 from tests.support import points
 from tests.support.faults import die, override
+from tests.support.reference import STRIDE
 from tests.support.scripts import CLIMB, Point, weights_job
 from tests.upgrade import released
 from tests.upgrade.jobs import named_job, outcome, tensors
 from tests.upgrade.released import Upgrading
 
 SITES = ["site-0", "site-1", "site-2"]
+AVERAGED = "fedyogi, capped, averaged"
 AMID_ROUND_3, AFTER_ROUND_3 = released.before_commit(3), released.before_metrics(3)
 
 
@@ -47,10 +49,11 @@ def interrupt(fed, stop=AMID_ROUND_3):
 
 
 def resume(fed, *arguments):
-    before = identities(fed)
-    for process in (fed.coordinator(*arguments), *map(fed.rejoining, SITES[: fed.count])):
+    before, coordinator = identities(fed), fed.coordinator(*arguments)
+    for process in (coordinator, *map(fed.rejoining, SITES[: fed.count])):
         assert "damaged" not in process.succeeds().stderr
     assert identities(fed) == before
+    return coordinator
 
 
 @pytest.mark.parametrize(
@@ -59,7 +62,6 @@ def resume(fed, *arguments):
         ("stride", AFTER_ROUND_3),
         ("stride, int4, sampled", AMID_ROUND_3),
         ("stride, masks", AMID_ROUND_3),
-        ("stride-plus", AMID_ROUND_3),
         ("fedavgm, int8", AFTER_ROUND_3),
         ("scaffold, sampled", AMID_ROUND_3),
     ],
@@ -70,6 +72,20 @@ def test_a_coordinator_and_its_workers_resume(fed, calm, name, stop):
     resume(fed)
     assert outcome(fed) == outcome(calm(name))
     assert fed.lines()[: len(finished)] == finished != []
+
+
+@pytest.mark.parametrize(
+    ("name", "per_round"), [("stride-plus", 3), ("stride-plus, masks, sampled", 2), ("default", 3)]
+)
+def test_a_run_whose_algorithm_has_changed_keeps_its_rounds_and_ends(fed, name, per_round):
+    interrupt(named_job(fed, name))
+    finished = fed.lines()
+    warning = "from round 3 on, algorithm.name is 'stride-plus', not 'stride'"
+    assert (warning in resume(fed).stderr) == (name == "default")
+    lines = fed.lines()
+    assert lines[: len(finished)] == finished != []
+    assert [(len(line["workers"]), line["rejected"]) for line in lines] == [(per_round, {})] * 5
+    assert (fed.status().state, fed.status().model) == ("done", 5)
 
 
 @pytest.mark.parametrize(
@@ -140,27 +156,35 @@ def test_simulated_sites_keep_their_ledgers(fed):
     assert len(fed.lines()) == 4
 
 
-@pytest.fixture
-def finished(fed, calm):
-    named_job(fed, "stride-plus")
-    shutil.copytree(calm("stride-plus").state, fed.state)
+def copy_finished(fed, calm, name):
+    shutil.copytree(calm(name).state, named_job(fed, name).state)
     return fed
 
 
-def test_a_finished_run_stays_finished_and_can_be_extended(finished, calm, tmp_path):
+def test_a_finished_run_whose_algorithm_has_changed_stays_finished_and_can_be_extended(fed, calm):
+    copy_finished(fed, calm, "stride-plus").upgrade()
+    fed.run().succeeds()
+    assert outcome(fed) == outcome(calm("stride-plus"))
+    fed.run("--set=rounds=6").succeeds()
+    assert fed.lines()[:-1] == calm("stride-plus").lines()
+    assert fed.lines()[-1]["workers"] == SITES
+
+
+def test_a_finished_run_stays_finished_and_can_be_extended(fed, calm, tmp_path):
+    finished = copy_finished(fed, calm, AVERAGED)
     with Upgrading(tmp_path / "longer", finished.release) as longer:
-        shutil.copytree(finished.state, named_job(longer, "stride-plus").state)
-        longer.run("--set=rounds=7").succeeds()
+        copy_finished(longer, calm, AVERAGED).run("--set=rounds=7").succeeds()
     finished.upgrade()
     before = identities(finished)
     finished.run().succeeds()
-    assert outcome(finished) == outcome(calm("stride-plus"))
+    assert outcome(finished) == outcome(calm(AVERAGED))
     finished.run("--set=rounds=7").succeeds()
     assert outcome(finished) == outcome(longer)
     assert identities(finished) == before
 
 
-def test_status_report_and_export_read_a_folder_and_leave_it_as_it_is(finished):
+def test_status_report_and_export_read_a_folder_and_leave_it_as_it_is(fed, calm):
+    finished = copy_finished(fed, calm, "stride-plus")
     kept = ["2", "best", "last"]
     for which in kept:
         finished.admin("export", which, "--out", f"old-{which}").succeeds()
@@ -179,14 +203,15 @@ def test_status_report_and_export_read_a_folder_and_leave_it_as_it_is(finished):
     assert contents(finished.state) == before
 
 
-def test_a_rollback_leads_where_it_did(finished, tmp_path):
+def test_a_rollback_leads_where_it_did(fed, calm, tmp_path):
+    finished = copy_finished(fed, calm, AVERAGED)
     with Upgrading(tmp_path / "old", finished.release) as old:
-        shutil.copytree(finished.state, named_job(old, "stride-plus").state)
+        copy_finished(old, calm, AVERAGED)
         finished.upgrade()
-        for fed in (old, finished):
-            fed.admin("rollback", "3").succeeds()
-            assert len(fed.lines()) == 3
-            fed.run().succeeds()
+        for each in (old, finished):
+            each.admin("rollback", "3").succeeds()
+            assert len(each.lines()) == 3
+            each.run().succeeds()
     assert outcome(finished) == outcome(old)
 
 
@@ -210,7 +235,13 @@ sys.exit()
 @pytest.fixture
 def script(fed):
     (fed.folder / "script.py").write_text(SCRIPT)
-    weights_job(fed, Point(), 3, save=lambda model, path: save_file(model.state_dict(), path))
+    weights_job(
+        fed,
+        Point(),
+        3,
+        algorithm=STRIDE,
+        save=lambda model, path: save_file(model.state_dict(), path),
+    )
     fed.invite("site-0")
     return fed.folder / "script.py"
 

@@ -37,7 +37,7 @@ DEFECTS = {
 
 
 def test_each_defect_is_rejected_and_never_touches_the_sum(fed):
-    fed.job("Bowl", len(DEFECTS), 2, workers={"quorum": 1})
+    fed.job("Bowl", len(DEFECTS), 2, workers={"quorum": 1}, algorithm={"momentum": 0})
     coordinator = fed.coordinator(setup=limit(resource.RLIMIT_DATA, 2 << 30))
     fed.worker("site-0")
     peer = Peer(fed, "site-1").attend()
@@ -52,8 +52,9 @@ def test_each_defect_is_rejected_and_never_touches_the_sum(fed):
     for line, reason in zip(fed.lines(), DEFECTS, strict=True):
         assert line["workers"] == ["site-0"] and reason in line["rejected"]["site-1"]
         assert len(line["rejected"]["site-1"]) <= limits.REASON_LENGTH
-    alone = reference.globals_of([[0]] * len(DEFECTS), [4], batch_size=32, lr=0.05)[-1]
-    assert fed.model()["w"].tolist() == pytest.approx(alone, abs=1e-9)
+    alone = reference.globals_of([[0]] * len(DEFECTS), [4], batch_size=32, lr=0.05, momentum=0)
+    expected = [reference.averaged(means) for means in zip(*alone[1:], strict=True)]
+    assert fed.model()["w"].tolist() == pytest.approx(expected, abs=1e-9)
     assert "\x1b" not in coordinator.stderr and "\nforged" not in coordinator.stderr
 
 
@@ -101,7 +102,9 @@ def test_a_run_that_cannot_reach_its_quorum_stops_with_its_last_good_model(fed):
     for worker in fed.workers():
         worker.fails("The run stopped", "site-0 (tensor b holds an infinity)")
     coordinator.fails("can never get the rest", "last good model, from round 1", "lower local.lr")
-    expected = reference.globals_of([[0, 1]], [4, 4], batch_size=32, lr=0.05)[-1]
+    expected = reference.globals_of([[0, 1]], [4, 4], batch_size=32, lr=0.05 * reference.pace(1))[
+        -1
+    ]
     assert fed.model()["w"].tolist() == pytest.approx(expected)
     assert fed.status().state == "failed" and len(fed.lines()) == 1
 

@@ -83,7 +83,7 @@ def test_a_rollback_sets_a_damaged_history_aside(fed, runs):
 
 def test_a_resume_logs_only_real_changes(fed):
     fed.job("Bowl", 1, 1).simulate().succeeds()
-    same = "--set=algorithm.momentum=0.8", "--set=local.epochs=1", "--set=rounds=2"
+    same = "--set=algorithm.momentum=0.85", "--set=local.epochs=1", "--set=rounds=2"
     lines = fed.simulate(*same).succeeds().stderr.splitlines()
     assert [line[20:] for line in lines if "from round" in line] == [
         "from round 2 on, rounds is 2, not 1"

@@ -11,6 +11,7 @@ from fedstride.common.job.schema import Guarantee
 from fedstride.common.privacy.accounting import calibrate
 from tests.gpu import tasks
 from tests.support.federation import Federation
+from tests.support.reference import STRIDE, pace
 from tests.support.scripts import CLIMB, Point, site, weights_job
 
 
@@ -56,7 +57,10 @@ def test_momentum_survives_rounding(tmp_path, device, dtype, spacing):
     for _ in range(16):
         expected += 1 / 16
         expected += beta * (expected - 8)
-    job = {"algorithm": {"momentum": 0.2}, "local": {"lr": 1 / 16, "steps": 16, "batch_size": 2}}
+    job = {
+        "algorithm": STRIDE | {"momentum": 0.2},
+        "local": {"lr": 1 / 16, "steps": 16, "batch_size": 2},
+    }
     fed = train(tmp_path, device, "run", "Slope", 2, 1, {"dtype": dtype, "start": 8.0}, **job)
     assert fed.model()["w"].dtype == getattr(torch, dtype)
     assert fed.model()["w"].item() == pytest.approx(expected, abs=spacing)
@@ -64,7 +68,7 @@ def test_momentum_survives_rounding(tmp_path, device, dtype, spacing):
 
 def test_dp_sgd_clips_each_example_and_adds_the_calibrated_noise(tmp_path, device):
     # The one step takes all 50 examples. Each gradient, 100 long, is clipped to 0.01 a weight.
-    job = {"privacy": {"per_example.epsilon": 3}, "local": {"lr": 1, "batch_size": 50}}
+    job = {"privacy": {"per_example.epsilon": 3}, "local": {"lr": 1 / pace(1), "batch_size": 50}}
     moved = train(tmp_path, device, "run", "Slope", 1, 1, {"width": 10_000}, **job).model()["w"]
     deviation = calibrate(Guarantee(epsilon=3), 1, 1).noise / 50
     assert stats.kstest(moved, "norm", (1 / math.sqrt(10_000), deviation)).pvalue > 1e-6
@@ -72,7 +76,7 @@ def test_dp_sgd_clips_each_example_and_adds_the_calibrated_noise(tmp_path, devic
 
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_a_script_climbs_as_by_hand(fed, device, is_scaled):
-    coordinator = weights_job(fed, Point().float(), 3).coordinator()
+    coordinator = weights_job(fed, Point().float(), 3, algorithm=STRIDE).coordinator()
     model, seen = Point(-99.0).float().to(device), []
     optimizer = torch.optim.SGD(model.parameters(), 1.0, fused=is_scaled)
     scaler = torch.amp.GradScaler(torch.device(device).type, enabled=is_scaled)

@@ -10,7 +10,11 @@ from fedstride.common.tensors.packing import Packing, TensorSpec
 from tests.support import points
 from tests.support.faults import die
 from tests.support.federation import Federation
+from tests.support.reference import sketch_bytes
 from tests.support.tasks import UNTOUCHED, Menagerie, bits
+
+# Net's layers have 5 and 9 inputs with their biases, and sketches of rank 2 and 4.
+SKETCH_UP, SKETCH_DOWN = sketch_bytes((1 + (5 + 2) * 2) + (1 + (9 + 4) * 4))
 
 
 class Channel:
@@ -72,9 +76,11 @@ def calm(tmp_path_factory):
 def test_both_directions_shrink_after_the_first_round(calm, undisturbed):
     for number, (small, whole) in enumerate(zip(calm.lines(), undisturbed.lines(), strict=True)):
         assert whole["bytes_up"] / small["bytes_up"] > 7
-        assert whole["bytes_down"] / small["bytes_down"] == (
-            whole["bytes_up"] / small["bytes_up"] if number else 1
+        assert whole["bytes_down"] - small["bytes_down"] == (
+            whole["bytes_up"] - small["bytes_up"] if number else 0
         )
+        if number:
+            assert small["bytes_down"] == small["bytes_up"] + 2 * (SKETCH_DOWN - SKETCH_UP)
 
 
 @pytest.mark.parametrize(
@@ -101,13 +107,14 @@ def test_residuals_survive_a_kill(fed, calm, victim, fault):
 def test_a_worker_that_is_behind_takes_the_smaller_way(fed):
     compressed(fed, rounds=30, count=5, per_round=1).run().succeeds()
     lines, last = fed.lines(), {}
-    whole, step = lines[0]["bytes_down"], lines[0]["bytes_up"]
+    whole, step = lines[0]["bytes_down"], lines[0]["bytes_up"] - SKETCH_UP
     gaps = []
     for line in lines:
         [name] = line["workers"]
         gaps.append(line["round"] - last.get(name, -100))
         last[name] = line["round"]
-        assert line["bytes_down"] == min(gaps[-1] * step, whole)
+        sketch = SKETCH_DOWN if line["round"] > 1 else 0
+        assert line["bytes_down"] == min(gaps[-1] * step, whole) + sketch
     assert any(1 < gap < 8 for gap in gaps) and any(8 <= gap < 100 for gap in gaps)
 
 

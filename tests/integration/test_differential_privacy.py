@@ -19,6 +19,7 @@ from fedstride.worker.privacy.policy import Budget
 from tests.support import points
 from tests.support.faults import die, replace
 from tests.support.federation import Federation
+from tests.support.reference import averaged, pace
 
 FEDAVG = {"algorithm": {"name": "fedavg"}}
 
@@ -99,12 +100,14 @@ def test_buffers_that_follow_the_data_are_refused(fed, kind):
 @pytest.mark.parametrize("command", ["run", "simulate"])
 def test_each_example_is_clipped_and_each_step_is_noised_under_the_acceleration(fed, command):
     # Whole batches, of gradients that are clipped to 50 / sqrt(20,000) in each weight. With steps
-    # of s1 and s2, the second round strides to 1.8 (s1 + s2).
+    # of s1 and s2, the second round strides to 1.2 (s1 + s2), which is averaged with s1.
+    first, second = averaged([pace(1), 1.2 * pace(1)]), averaged([0, 1.2 * pace(2)])
     privacy = {"per_example.epsilon": 500, "per_example.clip": 50}
     fed.job("Flat", 2, 1, options={"slope": -1000}, local={"lr": 1}, privacy=privacy)
     getattr(fed, command)().succeeds()
     noise = calibrate(Guarantee(epsilon=500), 1, 2).noise * 50 / 10
-    assert is_normal(fed.model()["weight"], 3.6 * 50 / math.sqrt(20_000), 1.8 * 2**0.5 * noise)
+    mean = (first + second) * 50 / math.sqrt(20_000)
+    assert is_normal(fed.model()["weight"], mean, math.hypot(first, second) * noise)
     assert [line["train_loss"] for line in fed.lines()] == [None, None]
     fed.admin("rollback", "1").succeeds()
     getattr(fed, command)().fails("would exceed its privacy budget")
@@ -165,7 +168,7 @@ def never(*_):
 def test_steps_with_an_empty_batch_are_noised_too(fed):
     local = {"lr": 1, "batch_size": 1, "steps": 30}
     fed.job("Flat", 1, 1, local=local, privacy={"per_example.epsilon": 2}).simulate().succeeds()
-    deviation = math.sqrt(30) * calibrate(Guarantee(epsilon=2), 0.1, 30).noise
+    deviation = pace(1) * math.sqrt(30) * calibrate(Guarantee(epsilon=2), 0.1, 30).noise
     assert is_normal(fed.model()["weight"], 0, deviation)
 
 

@@ -9,6 +9,7 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.job.schema import BUILT_IN
 from tests.support import changing
 from tests.support.changing import pair, simulate
+from tests.support.reference import STRIDE
 from tests.support.scripts import site, weights_job
 
 
@@ -34,7 +35,7 @@ def joined(fed, described, model, rounds, unfrozen_in, **sections):
 
 def test_momentum_stops_at_the_step_that_freezes(fed):
     # Beta is 0.2. Round 1 ends at 2, and then come (2 + 1) * 1.2 and (3.6 + 1) * 1.2.
-    ended = trained(fed, 2, {"momentum": 0.44}, [[3]], steps=2)
+    ended = trained(fed, 2, STRIDE | {"momentum": 0.44}, [[3]], steps=2)
     assert ended == pytest.approx({"a": 3.6, "b": 5.52})
 
 
@@ -58,7 +59,8 @@ def test_a_script_trains_with_momentum_what_was_frozen_when_it_joined(fed):
     model = pair()
     model["a"].requires_grad_(False)
     # From the anchor 0: 1 * 1.8, and then (1.8 + 1) * 1.8. Then it is frozen again.
-    assert joined(fed, pair(), model, 4, (2, 3)) == pytest.approx([0, 0, 1.8, 5.04, 5.04])
+    seen = joined(fed, pair(), model, 4, (2, 3), algorithm=STRIDE)
+    assert seen == pytest.approx([0, 0, 1.8, 5.04, 5.04])
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,7 @@ def test_unfreezing_what_does_not_travel_is_refused_with_the_remedy(fed):
 
 
 def test_a_task_that_joins_with_a_parameter_frozen_trains_it_once_it_is_unfrozen(fed):
-    weights_job(fed, pair(), 3, local={"lr": 1}, options={"toggles": [[1]]})
+    weights_job(fed, pair(), 3, local={"lr": 1}, options={"toggles": [[1]]}, algorithm=STRIDE)
     coordinator, fed.task = fed.coordinator(), f"{changing.__file__}:FrozenAtFirst"
     fed.worker("site-0").succeeds()
     coordinator.succeeds()

@@ -14,7 +14,18 @@ from fedstride.common.errors import FedstrideError, Halted
 from fedstride.common.job.schema import Recipe
 from fedstride.common.training.loading import build
 from tests.support.federation import Federation
-from tests.support.scripts import CLIMB, Point, climb, climber, net_script, site, start, weights_job
+from tests.support.reference import STRIDE
+from tests.support.scripts import (
+    CLIMB,
+    PACED_CLIMB,
+    Point,
+    climb,
+    climber,
+    net_script,
+    site,
+    start,
+    weights_job,
+)
 from tests.support.tasks import Net, bits
 
 
@@ -78,7 +89,7 @@ def test_kills_and_ctrl_c_change_no_byte(fed):
 
 def test_each_round_starts_from_the_global_and_the_loop_ends_on_the_last(fed):
     coordinator = weights_job(fed, Point(), 3).coordinator()
-    assert climb(fed) == pytest.approx(CLIMB)
+    assert climb(fed) == pytest.approx(PACED_CLIMB)
     coordinator.succeeds()
     assert [line["train_loss"] for line in fed.lines()] == [None] * 3
 
@@ -88,7 +99,7 @@ def test_a_script_started_after_the_end_still_gets_the_final_model(fed, monkeypa
     climb(fed)
     coordinator.succeeds()
     monkeypatch.setattr("fedstride.worker.loop.DEFAULT_LEASE", 0.01)
-    assert climb(fed) == pytest.approx(CLIMB[-1:])
+    assert climb(fed) == pytest.approx(PACED_CLIMB[-1:])
     (fed.folder / "site-0/final.json").unlink()
     assert "as this site last heard of it" in caplog.text
     with pytest.raises(fedstride.FedstrideError, match="does not hold its final model"):
@@ -97,7 +108,7 @@ def test_a_script_started_after_the_end_still_gets_the_final_model(fed, monkeypa
 
 def test_losses_and_scores_reach_the_coordinator_and_can_stop_the_run(fed):
     stop = {"metric": "height", "target": 3.0, "better": "higher"}
-    coordinator = weights_job(fed, Point(), 9, stop=stop).coordinator()
+    coordinator = weights_job(fed, Point(), 9, stop=stop, algorithm=STRIDE).coordinator()
     model, optimizer, step = climber()
 
     def evaluate(given):
@@ -120,7 +131,7 @@ def test_losses_and_scores_reach_the_coordinator_and_can_stop_the_run(fed):
 
 
 def test_with_no_test_scores_the_training_loss_can_stop_the_run(fed):
-    weights_job(fed, Point(), 9, stop={"target": 1.5}).coordinator()
+    weights_job(fed, Point(), 9, stop={"target": 1.5}, algorithm=STRIDE).coordinator()
     model, optimizer, step = climber()
     for round_ in fedstride.join(model, optimizer, examples=1, steps=1, **site(fed)):
         round_.report(step() + 2)
@@ -138,7 +149,7 @@ def test_a_script_refuses_a_job_that_is_less_private_than_its_owner_demands(fed,
 
 
 def test_leaving_the_loop_gives_back_everything_and_loses_nothing(fed):
-    coordinator = weights_job(fed, Point(), 3).coordinator()
+    coordinator = weights_job(fed, Point(), 3, algorithm=STRIDE).coordinator()
     model, optimizer, step = climber()
     options = {"examples": 1, "steps": 1} | site(fed)
 
@@ -168,7 +179,7 @@ def test_leaving_the_loop_gives_back_everything_and_loses_nothing(fed):
 
 
 def test_a_round_that_is_withdrawn_is_dropped_and_the_loop_goes_on(fed):
-    coordinator = weights_job(fed, Point(), 2).coordinator()
+    coordinator = weights_job(fed, Point(), 2, algorithm=STRIDE).coordinator()
     model, optimizer, step = climber()
     seen = []
     for round_ in fedstride.join(model, optimizer, examples=1, steps=1, **site(fed)):
@@ -194,7 +205,7 @@ def test_a_revoked_script_is_refused(fed):
 
 
 def test_an_unstable_beta_is_refused_and_the_coordinator_is_told(fed):
-    coordinator = weights_job(fed, Point(), 2, algorithm={"beta": 0.5}).coordinator()
+    coordinator = weights_job(fed, Point(), 2, algorithm=STRIDE | {"beta": 0.5}).coordinator()
     model, optimizer, step = climber()
     with pytest.raises(FedstrideError, match=r"largest stable value is 0\.4142"):  # sqrt(2) - 1
         for _ in fedstride.join(model, optimizer, examples=1, steps=2, **site(fed)):

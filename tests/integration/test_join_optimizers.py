@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedstride
+from tests.support.reference import STRIDE
 from tests.support.scripts import CLIMB, Point, climber, site, weights_job
 
 ROUNDS, STEPS, MU = 3, 3, 0.7
@@ -167,7 +168,7 @@ def test_opacus_gets_momentum_on_the_steps_that_it_does_not_skip(fed, mode):
 
     model = nn.Linear(1, 1, bias=False).double()
     nn.init.zeros_(model.weight)
-    coordinator = weights_job(fed, model, 3).coordinator()
+    coordinator = weights_job(fed, model, 3, algorithm=STRIDE).coordinator()
     ones = torch.ones(1, 1, dtype=torch.float64)
     model, optimizer, _ = opacus.PrivacyEngine().make_private(
         module=model,
@@ -190,7 +191,7 @@ def test_opacus_gets_momentum_on_the_steps_that_it_does_not_skip(fed, mode):
 
 
 def test_more_steps_than_declared_get_no_more_momentum(fed, caplog):
-    weights_job(fed, Point(), 3).coordinator()
+    weights_job(fed, Point(), 3, algorithm=STRIDE).coordinator()
     model, optimizer, step = climber()
     for _ in fedstride.join(model, optimizer, examples=1, steps=1, **site(fed)):
         for _ in range(50):

@@ -13,7 +13,15 @@ from torch import nn
 import fedstride
 from fedstride.common.errors import FedstrideError
 from tests.support.federation import free_port
-from tests.support.scripts import CLIMB, Point, climber, start, wait_while_held, weights_job
+from tests.support.scripts import (
+    PACED_CLIMB,
+    PACED_GLOBALS,
+    Point,
+    climber,
+    start,
+    wait_while_held,
+    weights_job,
+)
 
 
 class Tilted(Point):
@@ -65,7 +73,7 @@ def test_ranks_stay_identical_through_a_kill(fed):
     for process in [*ranks(fed), coordinator]:
         process.succeeds()
     seen = [json.loads((fed.folder / f"seen-{rank}").read_text()) for rank in range(2)]
-    assert seen[0] == seen[1] == pytest.approx([CLIMB[2], CLIMB[3], CLIMB[3]])
+    assert seen[0] == seen[1] == pytest.approx([*PACED_GLOBALS[1:], PACED_CLIMB[-1]])
     assert fed.model().keys() == {"w", "scale"}
     assert not (fed.folder / "of-rank-1").exists()
 

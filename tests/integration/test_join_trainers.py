@@ -16,6 +16,7 @@ import fedstride
 from fedstride.common.errors import FedstrideError
 from fedstride.joining.callback_loop import examples_drawn
 from tests.support.federation import free_port
+from tests.support.reference import STRIDE
 from tests.support.scripts import CLIMB, Point, climber, site, start, wait_while_held, weights_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "script"
@@ -142,7 +143,7 @@ TRAINERS = pytest.mark.parametrize("train", [with_lightning, with_hugging_face])
 
 @TRAINERS
 def test_a_round_is_an_epoch_and_the_trainer_stops_with_the_job(fed, train, monkeypatch):
-    coordinator = weights_job(fed, Point(), 2, algorithm={"beta": 0.25}).coordinator()
+    coordinator = weights_job(fed, Point(), 2, algorithm=STRIDE | {"beta": 0.25}).coordinator()
     # Round 1 goes 0, 1, 2. Round 2 goes 2, 3 * 1.25 = 3.75, 4.75 * 1.25 = 5.9375.
     assert train(9, seen := [], **site(fed)) == 5.9375
     assert seen == [2, 5.9375]
@@ -156,7 +157,7 @@ def test_a_round_is_an_epoch_and_the_trainer_stops_with_the_job(fed, train, monk
 
 @TRAINERS
 def test_a_trainer_that_ends_first_says_so_and_another_goes_on(fed, train, caplog):
-    coordinator = weights_job(fed, Point(), 3).coordinator()
+    coordinator = weights_job(fed, Point(), 3, algorithm=STRIDE).coordinator()
     assert train(1, [], steps=1, **site(fed)) == pytest.approx(CLIMB[2])
     assert "the trainer stopped before round 3 was over" in caplog.text
     coordinator.says("site-0 left")

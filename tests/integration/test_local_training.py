@@ -91,8 +91,8 @@ class WithClosure(Line):
 
 
 def test_an_optimiser_that_wants_a_closure(fed):
-    # Towards 4 at rate 1, each step goes half of the way.
-    fed.job("Line", 1, 1, local={"steps": 2, "lr": 1})
+    # Towards 4 at a rate of 2 and a pace of 1/2, each step goes half of the way.
+    fed.job("Line", 1, 1, local={"steps": 2, "lr": 2})
     fed.simulate(f"--set=task={__file__}:WithClosure").succeeds()
     assert fed.model()["w"].item() == 3
 

@@ -15,11 +15,13 @@ from examples.lora.task import Shakespeare
 from fedstride import FedstrideError, Site
 from fedstride.lora import Lora
 from tests.support.federation import Federation
+from tests.support.reference import sketch_bytes
 
 JOB = Path(__file__).parents[2] / "examples/lora/job.toml"
 # In each of 6 layers, rank 8 between 768 inputs and 3 * 768 outputs, in float32.
 ADAPTERS = 6 * 8 * (768 + 3 * 768) * 4
 BASE = 81_912_576 * 4
+SKETCH_UP, SKETCH_DOWN = sketch_bytes(int(0.14 * ADAPTERS / 2))  # all that it may take
 LINES = "the cat sat on the mat\nand the dog ran to the door\n" * 4
 
 
@@ -64,11 +66,14 @@ def sizes(folder):
 
 def test_only_adapters_travel_but_for_one_base_to_the_site_that_lacks_it(tuned):
     traffic = [(line["bytes_up"], line["bytes_down"]) for line in tuned.lines()]
-    assert traffic == [(2 * ADAPTERS, 2 * ADAPTERS + BASE), (2 * ADAPTERS, 2 * ADAPTERS)]
+    up, down = 2 * (ADAPTERS + SKETCH_UP), 2 * (ADAPTERS + SKETCH_DOWN)
+    assert traffic == [(up, 2 * ADAPTERS + BASE), (up, down)]
     same, different = (tuned.state / "workers" / name for name in ("site-0", "site-1"))
-    assert sizes(same / "globals") == [ADAPTERS] * 3  # the result, the last global, its anchor
-    assert max(sizes(same)) == ADAPTERS
-    assert sizes(different / "globals") == [ADAPTERS] * 3 + [BASE]
+    moments = max(sizes(same))  # Adam's two, which it keeps after each round
+    assert 2 * ADAPTERS < moments < 2 * ADAPTERS + 20_000
+    kept = [SKETCH_DOWN] + [ADAPTERS] * 3 + [moments] * 2  # the result, the last global, its anchor
+    assert sizes(same / "globals") == kept
+    assert sizes(different / "globals") == [*kept, BASE]
 
 
 def test_a_site_with_a_different_base_computes_with_the_coordinators(tuned):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import reference
 from tests.support.federation import Federation
+from tests.support.reference import STRIDE
 
 SIZES = [3, 40, 9, 1]  # 1, 10, 3 and 1 steps of 4
 LOCAL = {"batch_size": 4, "lr": 0.02}
@@ -18,7 +19,11 @@ def exactly(value):
     [(4, {}), (2, {}), (2, {"momentum": 0.5}), (4, {"beta": 0.03}), (3, {"beta": 0.01})],
 )
 def test_every_round_matches_the_definition(fed, per_round, algorithm):
-    sections = {"workers": {"per_round": per_round}, "algorithm": algorithm, "local": LOCAL}
+    sections = {
+        "workers": {"per_round": per_round},
+        "algorithm": STRIDE | algorithm,
+        "local": LOCAL,
+    }
     fed.job("ScoredBowl", 8, 4, options={"sizes": SIZES}, **sections).run().succeeds()
 
     lines = fed.lines()
@@ -38,7 +43,7 @@ def test_every_round_matches_the_definition(fed, per_round, algorithm):
 def test_two_rounds_by_hand(fed):
     # One site, one step: v = w + 0.5 (c - w), towards c = (1, 0, 0.5) from (1, 1, 1).
     # Round 1: (1, 0.5, 0.75). Round 2: v = (1, 0.25, 0.625), and w = v + 0.8 (v - 1).
-    fed.job("Bowl", 2, 1, local={"lr": 0.5}).run().succeeds()
+    fed.job("Bowl", 2, 1, local={"lr": 0.5}, algorithm=STRIDE).run().succeeds()
     assert fed.model()["w"].tolist() == exactly([1, -0.35, 0.325])
     first, second = fed.lines()
     assert first.pop("seconds") > 0
@@ -57,9 +62,9 @@ def test_two_rounds_by_hand(fed):
 def test_momentum_zero_is_fedavg_and_stride_sends_no_more(tmp_path):
     digests, traffic = {}, {}
     for name, algorithm in {
-        "zero": {"momentum": 0},
+        "zero": STRIDE | {"momentum": 0},
         "fedavg": {"name": "fedavg"},
-        "stride": {},
+        "stride": STRIDE,
     }.items():
         with Federation(tmp_path / name) as fed:
             fed.job("Net", 4, 3, algorithm=algorithm).run().succeeds()
@@ -97,7 +102,7 @@ def test_momentum_takes_effect_in_any_precision(fed, dtype):
         1,
         options={"dtype": dtype},
         local={"steps": 16, "lr": 1 / 16},
-        algorithm={"momentum": 0.25},
+        algorithm=STRIDE | {"momentum": 0.25},
     )
     fed.run().succeeds()
     beta = 1.25 ** (1 / 16) - 1  # a first momentum term of 0.015: under half a bf16 spacing
@@ -108,5 +113,5 @@ def test_momentum_takes_effect_in_any_precision(fed, dtype):
 
 
 def test_an_unstable_beta_is_refused_with_the_largest_stable_one(fed):
-    fed.job("Bowl", 3, 2, local={"steps": 10}, algorithm={"beta": 0.1})
+    fed.job("Bowl", 3, 2, local={"steps": 10}, algorithm=STRIDE | {"beta": 0.1})
     fed.run().fails("algorithm.beta = 0.1", "largest stable value is 0.07177")  # 2 ** 0.1 - 1

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.federation import Federation
+from tests.support.reference import averaged, sketch_bytes
 from tests.support.tasks import UNTOUCHED, Menagerie, bits
 
 
@@ -28,14 +29,16 @@ def test_every_kind_of_tensor_comes_back_as_it_went_out(fed):
     assert trained["calls"] == trained["norm.num_batches_tracked"] == 3 * 5  # the largest site's
     assert (trained["norm.running_var"] > 0).all()
     # The weighted mean of each site's min(lowest, index), from an infinity that all replaced.
-    lowest = (3 + 2 * 40) / 60
+    lowest = [(3 + 2 * 40) / 60]
     for _ in range(2):
-        lowest = (3 * min(lowest, 1) + 40 * lowest) / 60
-    assert trained["lowest"].item() == pytest.approx(lowest)
+        lowest.append((3 * min(lowest[-1], 1) + 40 * lowest[-1]) / 60)
+    assert trained["lowest"].item() == pytest.approx(averaged(lowest))
 
     # The frozen tensor differs at each site, so each needs it, but only once.
     first, second, third = fed.lines()
-    assert first["bytes_down"] - 3 * 16 == second["bytes_down"] == third["bytes_up"]
+    # Updates have room to sketch three matrices. Tied layers leave it empty, so none comes back.
+    up, _ = sketch_bytes(15 + 15 + 13)
+    assert first["bytes_down"] - 3 * 16 == second["bytes_down"] == third["bytes_up"] - 3 * up
 
 
 def test_awkward_site_sizes_under_batch_norm(fed):

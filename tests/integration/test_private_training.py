@@ -23,6 +23,7 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.hooks import Inputs
 from fedstride.worker.training.session import Work
 from fedstride.worker.training.task_session import TaskSession
+from tests.support.reference import pace
 
 
 class Sum(fedstride.Task):
@@ -48,7 +49,7 @@ def step(tmp_path, monkeypatch):
         monkeypatch.setattr(
             secure_random, "normal", lambda count: torch.full([count], noise).numpy()
         )
-        local = {"lr": len(data), "batch_size": len(data), "steps": 1}
+        local = {"lr": len(data) / pace(1), "batch_size": len(data), "steps": 1}
         recipe = Recipe(local=local, privacy={"per_example": {"epsilon": 1}}).model_dump()
         weights = Weights(task().model())
         before = {name: each.clone() for name, each in weights.model.state_dict().items()}

@@ -14,6 +14,7 @@ from fedstride.common.training.task import evaluate
 from fedstride.worker.training.losses import Losses
 from tests.support import points, reference
 from tests.support.faults import die
+from tests.support.reference import STRIDE
 from tests.support.scripts import CPU, Point, climb, weights_job
 from tests.support.tasks import Line
 
@@ -93,7 +94,7 @@ def test_the_epsilon_shown_is_the_one_that_was_spent(fed, kind):
 
 
 def test_a_script_that_missed_an_extension_gets_the_real_final_model(fed):
-    weights_job(fed, Point(), 1, 2, workers={"quorum": 1, "lease": 1.5})
+    weights_job(fed, Point(), 1, 2, workers={"quorum": 1, "lease": 1.5}, algorithm=STRIDE)
     fed.task = f"{__file__}:Climb"
     coordinator, other = fed.coordinator(), fed.worker("other", "--stay")
     assert climb(fed)[-1] == 1
@@ -193,7 +194,8 @@ def test_a_batch_sampler_of_a_users_own_gives_the_sites_size():
 
 
 def test_the_reports_best_is_the_runs_own(fed):
-    fed.job("TestedBowl", 12, 4, workers={"per_round": 1}, local={"lr": 0.02}).simulate().succeeds()
+    fed.job("TestedBowl", 12, 4, workers={"per_round": 1}, local={"lr": 0.02}, algorithm=STRIDE)
+    fed.simulate().succeeds()
     best, losses = fed.status().best, [line["test"]["loss"] for line in fed.lines()]
     assert losses.index(min(losses)) + 1 != best  # an easy site's
     fed.command("report", fed.state, "--out", "page.html").succeeds()

@@ -10,8 +10,9 @@ from fedstride.coordinator.aggregation import robust
 from fedstride.coordinator.aggregation.aggregator import Contribution, Updates
 from fedstride.coordinator.aggregation.next_global import aggregator_for
 
-# One step at rate 1 takes each site to its target. The last is bad, and claims most examples.
+# The last site is bad, and claims most examples.
 SITES = {"targets": [1, 2, 4, 9, -1000], "sizes": [1, 1, 1, 1, 16]}
+TO_THE_TARGET = {"lr": 2}  # in one step, at round 1's pace of 1/2
 
 
 @pytest.mark.parametrize(
@@ -26,14 +27,14 @@ SITES = {"targets": [1, 2, 4, 9, -1000], "sizes": [1, 1, 1, 1, 16]}
     ],
 )
 def test_by_hand(fed, algorithm, expected):
-    fed.job("Line", 1, 5, options=SITES, local={"lr": 1}, algorithm=algorithm)
+    fed.job("Line", 1, 5, options=SITES, local=TO_THE_TARGET, algorithm=algorithm)
     fed.simulate("--processes=1").succeeds()
     assert fed.model()["w"].item() == pytest.approx(expected, abs=1e-12)
 
 
 def test_a_cap_on_shares_by_hand(fed):
     options = SITES | {"targets": [1, 2, 4, 9, -10]}
-    fed.job("Line", 1, 5, options=options, local={"lr": 1}, algorithm={"max_share": 0.4})
+    fed.job("Line", 1, 5, options=options, local=TO_THE_TARGET, algorithm={"max_share": 0.4})
     fed.simulate("--processes=1").succeeds()
     assert fed.model()["w"].item() == pytest.approx(0.15 * 16 - 4, abs=1e-12)
 

@@ -13,10 +13,14 @@ from fedstride.proto import federation_pb2 as pb
 from tests.support import points
 from tests.support.faults import die, pause
 from tests.support.federation import Federation
+from tests.support.reference import averaged, pace
 from tests.support.tasks import UNTOUCHED, Menagerie, bits
 
 MASKED = {"privacy": {"secure_aggregation": True}}
-HALF_WAY = {"local": {"lr": 0.5}, "options": {"targets": [2, 4, 8, 16]}}
+# At round 1's pace of 1/2, a step goes half of the way to the site's target.
+HALF_WAY = {"local": {"lr": 1}, "options": {"targets": [2, 4, 8, 16]}}
+# Two sites pull towards 3, and round 2 has a momentum of 1/5.
+AFTER_TWO_ROUNDS = averaged([1.5, (1.5 + pace(2) * 1.5) * 1.2])
 AT_EACH_PHASE = {
     "before sharing": die(points.before_sharing),
     "before masking": die(points.before_masking),
@@ -56,7 +60,7 @@ def test_what_the_coordinator_stores_looks_uniform_and_is_fresh_each_time(fed):
         assert fed.coordinator(setup=die(points.before_closing, 1)).wait() < 0
         stored += [path.read_bytes() for path in sorted((fed.state / "spool").iterdir())]
     words = [np.frombuffer(each, np.uint32) for each in stored]
-    assert [len(each) for each in words] == [50_000] * 4
+    assert [len(each) for each in words] == [50_000 + 14_000] * 4  # the weights, and the sketch
     # Without the workers' own masks, even the sum would be all zeros.
     for sample in (*words, words[0] + words[1], words[0] - words[2]):
         assert stats.chisquare(np.bincount(sample.view(np.uint8))).pvalue > 1e-6
@@ -89,7 +93,7 @@ def test_a_worker_that_the_sum_needs_is_killed_and_comes_back(fed, moment):
     for process in (fed.worker("site-1"), other, coordinator):
         process.succeeds()
     assert "nothing was opened, and it starts again" in coordinator.stderr
-    assert fed.model()["w"].item() == pytest.approx(2.25 * 1.8, abs=1e-12)
+    assert fed.model()["w"].item() == pytest.approx(AFTER_TWO_ROUNDS, abs=1e-12)
 
 
 @pytest.mark.parametrize("phase", [pb.SHARE, pb.MASK, pb.REVEAL])
@@ -100,7 +104,7 @@ def test_the_coordinator_is_killed_in_each_phase(fed, phase):
     assert doomed.wait() == -signal.SIGKILL
     for process in (fed.coordinator(), *workers):
         process.succeeds()
-    assert fed.model()["w"].item() == pytest.approx(2.25 * 1.8, abs=1e-12)
+    assert fed.model()["w"].item() == pytest.approx(AFTER_TWO_ROUNDS, abs=1e-12)
 
 
 def crash_after_opening_without_site_3(fed):
@@ -140,7 +144,8 @@ def test_a_round_that_is_rolled_back_is_not_opened_without_a_revoked_site(fed):
     for process in (fed.coordinator("--set=rounds=3"), *fed.workers(3)):
         process.succeeds()
     assert [len(line["workers"]) for line in fed.lines()] == [4, 0, 3]
-    assert fed.model()["w"].item() == pytest.approx((15 / 4 + 14 / 3) / 2, abs=1e-12)
+    means = [15 / 4, 15 / 4, 15 / 4 + pace(3) * (14 / 3 - 15 / 4)]
+    assert fed.model()["w"].item() == pytest.approx(averaged(means), abs=1e-12)
 
 
 def two_jobs(fed, task, per_round, **sections):

@@ -73,8 +73,8 @@ def test_ten_thousand_sites_share_their_anchors(fed):
     options = {"targets": list(range(10_000))}
     fed.job("Line", 8, 10_000, options=options, workers={"per_round": 50}).simulate().succeeds()
     assert len({name for line in fed.lines() for name in line["workers"]}) > 380
-    # The nine globals, and the empty file of frozen tensors.
-    assert len(list((fed.state / "checkpoints").iterdir())) == 10
+    # Nine globals, five averages, the lead, the moves, and the empty file of frozen tensors.
+    assert len(list((fed.state / "checkpoints").iterdir())) == 9 + 5 + 3
 
 
 def test_a_failing_task_ends_it_with_the_traceback(fed):

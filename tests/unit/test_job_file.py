@@ -22,8 +22,8 @@ def read(tmp_path):
 def test_defaults(read):
     job = read(LEAST)
     assert (job.seed, job.local.batch_size, job.local.lr) == (0, 32, 0.05)
-    assert (job.algorithm.name, job.workers.lease) == ("stride", 30)
-    assert job.algorithm.arguments() == {"momentum": 0.8, "beta": None}
+    assert (job.algorithm.name, job.workers.lease) == ("stride-plus", 30)
+    assert job.algorithm.arguments() == {"momentum": 0.85, "precondition": True}
 
 
 def test_as_windows_saves_it_and_people_type_it(read):
@@ -144,7 +144,7 @@ def test_default_removes_a_key_and_is_text_within_options(read):
 
 def test_a_key_replaces_the_one_that_it_stands_in_for(read):
     assert read(LEAST + "[local]\nepochs=2", "local={steps=7}").local.epochs is None
-    text = LEAST + "[algorithm]\nbeta=0.01"
+    text = LEAST + "[algorithm]\nname='stride'\nbeta=0.01"
     assert read(text, "algorithm.momentum=0.5").algorithm.arguments()["beta"] is None
     own = read(text, "algorithm.name=own.py:Own", "algorithm.momentum=0.5")
     assert own.algorithm.arguments() == {"momentum": 0.5, "beta": 0.01}
@@ -175,7 +175,11 @@ SCRIPTS = ["task=default", "weights=w.safetensors"]
     [
         (["privacy.range=16"], "privacy.range does nothing without privacy.secure_aggregation"),
         ([MASKS, NOISE, "privacy.range=2"], "privacy.range does nothing with privacy.per_site"),
-        (["algorithm={momentum=0.5, beta=0.01}"], "momentum does nothing beside algorithm.beta"),
+        (
+            ["algorithm={name='stride', momentum=0.5, beta=0.01}"],
+            "momentum does nothing beside algorithm.beta",
+        ),
+        (["algorithm.beta=0.01"], "beta is for stride, not stride-plus; remove it, or change"),
         (["algorithm={aggregate='median', max_share=0.5}"], "max_share does nothing with a median"),
         ([NOISE, "algorithm.max_share=0.5"], "max_share does nothing under differential privacy"),
         (["algorithm={name='a.py:A', mu=1, options={mu=2}}"], "mu does nothing beside the option"),

@@ -29,7 +29,7 @@ def test_the_value_named_as_stable_is_stable_and_nearly_the_largest(steps, gap):
 def test_a_step_by_hand_beside_an_infinity():
     plain, masked = torch.tensor([3.0, -1.0]), torch.tensor([3.0, -torch.inf])
     read = {"anchor": [torch.ones(2), torch.tensor([1.0, -torch.inf])]}.get
-    local = LocalRound(2, 1, 0.1, 1, {}, [plain, masked], [False, True], read)
+    local = LocalRound(2, 1, 0.1, 1, {}, [plain, masked], [False, True], read, None, None)
     stride = Stride(0.25)
     stride.begin(local)
     stride.after_step(local)

@@ -35,7 +35,7 @@ def start_flower(run: Run, port: int, ports: list[int], seed: int) -> None:
 def start_fedstride(run: Run, port: int, ports: list[int], seed: int, compression: str) -> None:
     for name in ("job.toml", "task.py"):
         shutil.copy(EXAMPLE / name, run.folder)
-    keys = {"local__lr": tuned_rate("stride"), "transport__compression": compression}
+    keys = {"local__lr": tuned_rate(fedstride.DEFAULT), "transport__compression": compression}
     fedstride.start_coordinator(run, port, *settings(rounds=1000, seed=seed, **keys))
     for index, each in enumerate(ports):
         fedstride.start_worker(run, index, "task.py:Fashion", "--coordinator", f"127.0.0.1:{each}")
@@ -65,7 +65,7 @@ def race(start: Callable[[Run, int, list[int], int], None], links: int, seed: in
 
 def main() -> None:
     environments.require_peers(["flower"], DEFAULT_FOLDER)
-    for name in ("fedavg", "stride"):
+    for name in ("fedavg", fedstride.DEFAULT):
         tuned_rate(name)  # now, and not on anyone's clock
     for link in sys.argv[1:] or LINKS:
         links, seeds = LINKS[link]

@@ -1,22 +1,27 @@
 """Accuracy when 2 of 10 sites send bad updates: `python -m benchmarks.robust`."""
 
 from itertools import product
+from typing import Any
 
 from torch import Tensor, nn
 
+from benchmarks.convergence.ablations import StridePlus
 from benchmarks.convergence.tasks import Clothes
 from benchmarks.convergence.trials import SEEDS, Setting, on_every_core, trial
 from benchmarks.report import spread, table
 from fedstride import Site
-from fedstride.common.algorithm import LocalRound
+from fedstride.common.algorithm import Algorithm, LocalRound
 from fedstride.worker.stride import Stride
 
 BAD_SITES = 2
 SETTING = Setting(
     "Dirichlet 1", "Clothes", {"skew": "dirichlet 1"}, {"count": 10}, {"steps": 20}, 60, 0.1
 )
-METHODS = {"stride": (0.8, 0.1), "fedavg": (0.0, 0.2)}  # the momentum, and the learning rate
-CASES = ("dirichlet 5", "stride"), ("dirichlet 1", "stride"), ("dirichlet 1", "fedavg")
+METHODS = {  # each one's class, momentum and learning rate
+    "stride-plus": ("AttackOnStridePlus", 0.85, 0.4),
+    "fedavg": ("AttackOnStride", 0.0, 0.2),
+}
+CASES = ("dirichlet 5", "stride-plus"), ("dirichlet 1", "stride-plus"), ("dirichlet 1", "fedavg")
 ATTACKS = {"No bad site": 1, "Flipped": -1, "100x": 100, "Flipped and 100x": -100}
 DEFENCES = {
     "mean": {},
@@ -43,20 +48,34 @@ class Infiltrated(Clothes):
         return {"accuracy": (model(images).argmax(1) == labels).float().mean()}
 
 
-class Attack(Stride):
-    def __init__(self, momentum: float, factor: float) -> None:
-        super().__init__(momentum)
+class Attack(Algorithm):
+    """A bad site multiplies its move, and sends the longest sketch that is not refused."""
+
+    def __init__(self, factor: float, **arguments: Any) -> None:
+        super().__init__(**arguments)
         self._factor = factor
 
     def finish(self, local: LocalRound) -> None:
+        super().finish(local)
         if Infiltrated.is_bad and self._factor != 1:
             for parameter, start in zip(local.parameters, local.start, strict=True):
                 parameter.lerp_(start, 1 - self._factor)
+            for sketch in local.sums.values():
+                sketch.sign_()
+
+
+class AttackOnStride(Attack, Stride):
+    pass
+
+
+class AttackOnStridePlus(Attack, StridePlus):
+    def __init__(self, momentum: float, factor: float) -> None:
+        super().__init__(factor, momentum=momentum, precondition=True)
 
 
 def accuracy(skew: str, method: str, defence: str, attack: str, seed: int) -> float:
-    momentum, rate = METHODS[method]
-    keys = {"algorithm.name": "benchmarks.robust:Attack", "local.lr": rate, **DEFENCES[defence]}
+    name, momentum, rate = METHODS[method]
+    keys = {"algorithm.name": f"benchmarks.robust:{name}", "local.lr": rate, **DEFENCES[defence]}
     keys |= {"algorithm.momentum": momentum, "algorithm.options": {"factor": ATTACKS[attack]}}
     job = SETTING.job(keys | {"options.skew": skew}, seed, "test")
     job = job.model_copy(update={"task": "benchmarks.robust:Infiltrated"})

@@ -8,6 +8,7 @@ from benchmarks.work import Work
 
 CONTENDERS: dict[str, Measure] = {
     "fedstride": fedstride.measure,
+    "fedstride-stride": partial(fedstride.measure, algorithm="stride"),
     "fedstride-run": partial(fedstride.measure, together=True),
     "floor": floor.measure,
     "floor-durable": partial(floor.measure, durable=True),

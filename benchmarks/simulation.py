@@ -16,7 +16,8 @@ from benchmarks.report import table
 
 BASELINE = "fedstride"
 CONTENDERS: dict[str, Callable[[Plan, Path], Outcome]] = {
-    BASELINE: partial(simulators.fedstride, algorithm="stride"),
+    BASELINE: partial(simulators.fedstride, algorithm="stride-plus"),
+    "fedstride-stride": partial(simulators.fedstride, algorithm="stride"),
     "fedstride-fedavg": partial(simulators.fedstride, algorithm="fedavg"),
     "loop": simulators.loop,
     "flower": partial(simulators.flower, engine="run_simulation"),

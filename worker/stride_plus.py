@@ -16,6 +16,7 @@ from fedstride.worker.preconditioning.preconditioner import Preconditioner
 from fedstride.worker.preconditioning.recorder import Recorder
 from fedstride.worker.preconditioning.sketch import LayerSketch, parts, ranks_within, spectra
 from fedstride.worker.stride import Stride, beta_for
+from fedstride.worker.training.hooks import groups_of
 
 
 class Preconditioned(Algorithm):
@@ -38,7 +39,7 @@ class Preconditioned(Algorithm):
         }
         self._recorder = Recorder(self._sketches, local.steps)
         local.cleanup.callback(self._recorder.close)
-        stepped = {id(each) for group in local.optimizer.param_groups for each in group["params"]}
+        stepped = {id(each) for group in groups_of(local.optimizer) for each in group["params"]}
         if isinstance(local.optimizer, torch.optim.LBFGS):  # its line search needs true gradients
             stepped.clear()
         self._preconditioner = Preconditioner(

@@ -1,4 +1,4 @@
-"""fedstride with its defaults: stride, mutual TLS, digests and durable state."""
+"""fedstride with its defaults: stride-plus, mutual TLS, digests and durable state."""
 
 import json
 import sys
@@ -16,6 +16,7 @@ from benchmarks.work import TENSORS, Work
 
 FEDSTRIDE = Path(sys.executable).with_name("fedstride")
 TASK = "benchmarks.programs.task:AddOne"
+DEFAULT = "stride-plus"
 BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -25,11 +26,12 @@ def measure(
     *,
     shape: str = "",
     together: bool = False,
+    algorithm: str = DEFAULT,
     settings: Sequence[str] = (),
     relative_error: float = 1e-5,
 ) -> Measurement:
     """By `coordinator`, `invite` and `worker`; or `together`, by `run`, with memory unmeasured."""
-    more = [f"--set={setting}" for setting in settings]
+    more = [f"--set={setting}" for setting in (f"algorithm.name={algorithm}", *settings)]
     with Run(folder) as run:
         write_job(run, work, shape)
         if together:
@@ -41,7 +43,12 @@ def measure(
         run.wait_until(coordinator.has_finished)
         if any(len(line["workers"]) != work.workers for line in lines(run)):
             raise ValueError("a round went on without one of the workers")
-        check(run, work, shape, 1e-2 if shape == "bf16" else relative_error)
+        check(
+            run,
+            shape,
+            expected_value(algorithm, work.rounds),
+            1e-2 if shape == "bf16" else relative_error,
+        )
         measured = Measurement.of_run(work, run.started, round_ends(run), coordinator, workers)
         return replace(measured, coordinator_peak_mb=0, worker_peak_mb=0) if together else measured
 
@@ -78,10 +85,17 @@ def round_ends(run: Run) -> list[float]:
     return [last - elapsed[-1] + seconds for seconds in elapsed]
 
 
-def check(run: Run, work: Work, shape: str, relative_error: float) -> None:
-    before, expected = 0.0, 1.0
-    for _ in range(work.rounds - 1):  # with one step a round, beta is the momentum
-        before, expected = expected, expected + 1 + 0.8 * (expected + 1 - before)
+def expected_value(algorithm: str, rounds: int) -> float:
+    """With one step a round, beta is the momentum."""
+    anchor, start, average = 0.0, 1.0, 1.0
+    for age in range(1, rounds):
+        momentum = min(0.85, age / (age + 4)) if algorithm == DEFAULT else 0.8
+        anchor, start = start, start + 1 + momentum * (start + 1 - anchor)
+        average = start + age / (age + 7) * (average - start)
+    return average if algorithm == DEFAULT else start
+
+
+def check(run: Run, shape: str, expected: float, relative_error: float) -> None:
     with safe_open(run.folder / "state/model.safetensors", "pt") as model:
         names = [name for name in model.keys() if not name.endswith(BATCH_NORM_BUFFERS)]  # noqa: SIM118
         if not names or (not shape and len(names) != TENSORS):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 
-from benchmarks.convergence import never_worse, plots, seconds
+from benchmarks.convergence import never_worse, plots, seconds, traffic
 from benchmarks.convergence.language import NOUNS
 from benchmarks.convergence.results import outcome
 from benchmarks.convergence.settings import DESIGN, HELD_OUT, SETTINGS, UNTUNED
@@ -15,7 +15,7 @@ from benchmarks.convergence.tasks import SHAKESPEARE
 from benchmarks.convergence.trials import KEPT, on_every_core
 from benchmarks.convergence.tuning import ABLATIONS, METHODS, OURS, RIVALS, YARDSTICK
 
-STUDIES = "rounds", "parts", "never-worse", "seconds"
+STUDIES = "rounds", "parts", "never-worse", "bytes", "seconds"
 TASK_GROUPS = {"design": DESIGN, "held-out": HELD_OUT, "untuned": UNTUNED}
 METHOD_GROUPS = {"rivals": RIVALS, "ablations": ABLATIONS}
 
@@ -52,7 +52,9 @@ def main() -> None:
         _show(Comparison(_outcomes(parts, some), parts, some).rounds(with_leads=False))
     if "never-worse" in given.studies and (some := _among(UNTUNED, tasks)):
         _show(never_worse.study(some, with_ours=OURS in methods))
-    # It goes last, since a process that has run a simulation holds threads, and must not fork.
+    # These go last, since a process that has run a simulation holds threads, and must not fork.
+    if "bytes" in given.studies and OURS in methods:
+        _show(traffic.study())
     if "seconds" in given.studies and OURS in methods and tuned_tasks:
         _show(seconds.study(_outcomes(seconds.TIMED, tuned_tasks), tuned_tasks))
 

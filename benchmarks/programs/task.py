@@ -1,6 +1,5 @@
 """The work as a fedstride task, on any of the models that the benchmarks time."""
 
-import os
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedstride
+from benchmarks.large_models import GPT2, ResNet18
 from benchmarks.model import Model
 from benchmarks.work import EXAMPLES, Work
 
@@ -51,14 +51,7 @@ class _Adder:
 
 def _shaped(shape: str, size: int) -> nn.Module:
     if shape in ("resnet18", "gpt2"):
-        os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-        import transformers
-
-        if shape == "gpt2":
-            return transformers.GPT2LMHeadModel(transformers.GPT2Config())
-        layers = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-        config = transformers.ResNetConfig(num_labels=1000, **layers)
-        return transformers.ResNetForImageClassification(config)
+        return (GPT2() if shape == "gpt2" else ResNet18()).model()
     count, dtype = {
         "tiny": (5000, torch.float32),
         "single": (1, torch.float32),

@@ -53,11 +53,16 @@ def sums_of(assignment: pb.Assignment) -> Sums:
     return Sums(Manifest.from_proto(assignment.sums)) if assignment.sums.tensors else NO_SUMS
 
 
+def groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    """Its groups of parameters. A task's optimiser needs no more than `zero_grad` and `step`."""
+    return getattr(optimizer, "param_groups", [])
+
+
 def scale_rates(optimizer: Any, pace: float) -> Changes:
     """Multiplies its learning rates."""
     if pace == 1:
         return []
-    changes = [(group, "lr", group["lr"]) for group in optimizer.param_groups if group.get("lr")]
+    changes = [(group, "lr", group["lr"]) for group in groups_of(optimizer) if group.get("lr")]
     for group, _, rate in changes:
         group["lr"] = rate * pace
     return changes
@@ -109,7 +114,7 @@ class AlgorithmHooks:
         """Give the optimiser the algorithm's pace and betas."""
         changes = scale_rates(optimizer, self._local.pace)
         if caps := self._local.betas:
-            for group in (each for each in optimizer.param_groups if "betas" in each):
+            for group in (each for each in groups_of(optimizer) if "betas" in each):
                 changes.append((group, "betas", group["betas"]))
                 group["betas"] = tuple(map(_capped, group["betas"], caps))
         return changes

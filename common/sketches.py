@@ -7,7 +7,7 @@ SKETCH = "sketch"
 """The name of the sum that sites send, and of the array that brings its mean back."""
 RANK = 16
 TRAFFIC = 0.14
-"""The most that sketches add to a round's bytes, unless they take under SMALL numbers."""
+"""The most that a sketch adds to a plain update's bytes, unless it has at most SMALL numbers."""
 SMALL = 512
 
 

@@ -35,7 +35,6 @@ class Preconditioned(Algorithm):
         self._sketches = {
             layer: LayerSketch(known[layer].basis, layer.weight.device, part)
             for layer, part in zip(layers, parts(own, shapes), strict=True)
-            if not layer.is_private()
         }
         self._recorder = Recorder(self._sketches, local.steps)
         local.cleanup.callback(self._recorder.close)
@@ -81,6 +80,8 @@ class StridePlus(Preconditioned, Stride):
         cooled = max(cooled, 1 - self.momentum)  # below that, it would fall behind FedAvg
         local.pace = float(np.interp(local.numbers.get("alignment", 0), self.aligned, (cooled, 1)))
         if self.adam_betas and isinstance(local.optimizer, (torch.optim.Adam, torch.optim.AdamW)):
-            local.betas, local.keeps_optimizer = self.adam_betas, True
+            local.betas = self.adam_betas
+            # Not at a site that is seldom chosen, since a simulation would store thousands.
+            local.keeps_optimizer = local.gap == 1 or local.number == 1
         if local.anchor and (momentum := local.numbers.get("momentum")):
             self.set_anchors(local.anchor, beta_for(momentum / local.gap, local.steps))

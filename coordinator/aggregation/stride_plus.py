@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedstride.common.algorithm import Algorithm, Block, GlobalRound
+from fedstride.common.logs import log
 from fedstride.common.sketches import SKETCH, room_for_sketches
 from fedstride.common.tensors.dtypes import Array
 from fedstride.coordinator.aggregation.projection import WIDTH, Projection, cosines, lengths
@@ -76,6 +77,8 @@ class StridePlus(Sketching):
         alignment = float(cosines(added, earlier[:1])[0])
         self._age += 1
         if self._needs_restart(move, earlier, alignment):
+            if self.momentum and self._ramp < self.longest_ramp:
+                log.info("round %d: the run oscillates, so the momentum restarts", closing.number)
             self._ramp = min(self._ramp * self.slowing, self.longest_ramp)
             self._age, earlier = 0, earlier[:0]
         self.kept_arrays = {"moves": np.vstack([move, earlier])[: self.remembered]}

@@ -168,3 +168,9 @@ def test_a_few_training_steps_are_recorded_and_nothing_else():
             module(torch.ones(1))
         recorder.next_step()
     assert seen == [2, 6, 10] and not module._forward_hooks
+
+
+def test_one_parameter_under_opacus_keeps_every_layer_out():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight.grad_sample = None
+    assert layers_of(model) == []

@@ -36,10 +36,6 @@ class Layer:
         own = len(self.weight) if self.is_transposed else math.prod(self.weight.shape[1:])
         return own + (self.bias is not None)
 
-    def is_private(self) -> bool:
-        """Whether Opacus trains it. Its noise would not cover a sketch."""
-        return hasattr(self.weight, "grad_sample")
-
     def moves_freely(self, stepped: Container[int]) -> bool:
         """Whether its columns may be mixed: all are `stepped`, and none seems to be masked."""
         parameters = [self.weight] if self.bias is None else [self.weight, self.bias]
@@ -74,6 +70,8 @@ class Layer:
 
 def find_layers(model: nn.Module, trainable: Sequence[Tensor]) -> list[Layer]:
     """List the layers in the order of `trainable`, which is the same at every site."""
+    if any(hasattr(each, "grad_sample") for each in trainable):
+        return []  # Opacus trains it, and its noise would not cover a sketch
     modules = list(model.modules())
     owned = {module: dict(module.named_parameters(recurse=False)) for module in modules}
     owners = Counter(id(each) for parameters in owned.values() for each in parameters.values())

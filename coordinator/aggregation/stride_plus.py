@@ -45,6 +45,8 @@ class StridePlus(Sketching):
     """The globals oscillate if a move's cosine with an earlier one is below this."""
     growth = 1.5
     """They blow up if a move overshoots, and is this many times the longest earlier one."""
+    rise = 0.4
+    """The most that the alignment gains in a round, so that no one odd move lifts the pace far."""
 
     def __init__(self, momentum: float, precondition: bool) -> None:
         self.momentum, self.precondition = momentum, precondition
@@ -73,8 +75,9 @@ class StridePlus(Sketching):
         move = self._move.totals
         earlier = self.kept_arrays.get("moves", np.zeros((1, WIDTH)))  # the latest first
         # What the gradients added to the momentum. While it points on, the steps are too short.
-        added = move - self._momentum_at(self._age) * earlier[0]
-        alignment = float(cosines(added, earlier[:1])[0])
+        applied = self.numbers.get("momentum", 0.0) + self.numbers.get("ahead", 0.0)
+        alignment = float(cosines(move - applied * earlier[0], earlier[:1])[0])
+        alignment = min(alignment, self.numbers.get("alignment", 0.0) + self.rise)
         self._age += 1
         if self._needs_restart(move, earlier, alignment):
             if self.momentum and self._ramp < self.longest_ramp:

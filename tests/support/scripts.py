@@ -111,7 +111,9 @@ def climb(fed, **options):
 
 # Under `stride`, w becomes (w + 1) + 0.8 * (w + 1 - the w before): 1, 2 + 0.8 * 2, 4.6 + 0.8 * 3.6.
 CLIMB = [0, 1, 3.6, 7.48]
-# Under the default, the momenta are 1/5 and 1/3. The moves line up, so round 3 has a pace of 1.
+# Under the default, the momenta are 1/5 and 1/3. The moves line up, so the alignment rises to 0.4,
+# which lifts round 3's pace 3/7 of the way to 1.
 _SECOND = (0.5 + pace(2)) * 1.2
-PACED_GLOBALS = [0.5, _SECOND, _SECOND + 1 + (_SECOND + 1 - 0.5) / 3]
+_STEPPED = _SECOND + pace(3) + (1 - pace(3)) * 3 / 7
+PACED_GLOBALS = [0.5, _SECOND, _STEPPED + (_STEPPED - 0.5) / 3]
 PACED_CLIMB = [0, *PACED_GLOBALS[:2], averaged(PACED_GLOBALS)]

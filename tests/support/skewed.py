@@ -57,7 +57,8 @@ def by_definition(sites=1, *, precondition=True):
         updates = [_train(start, anchor, *each, shrink, gain, pace, momentum) for each in data]
         history.append(np.mean(updates, axis=0))
         last, added = start - anchor, history[-1] - start - momentum * (start - anchor)
-        alignment = age and np.vdot(added, last) / np.linalg.norm(added) / np.linalg.norm(last)
+        cosine = age and np.vdot(added, last) / np.linalg.norm(added) / np.linalg.norm(last)
+        alignment = min(cosine, alignment + 0.4)
         if precondition:
             basis = np.linalg.qr(basis)[0]
             product = moments @ basis

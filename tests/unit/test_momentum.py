@@ -83,6 +83,24 @@ def test_a_move_that_grows_restarts_it_only_if_it_overshoots(last, momentum):
     assert momenta([*np.eye(4)[:3], last])[-1] == momentum
 
 
+def test_a_look_ahead_that_outlasts_a_restart_is_not_taken_for_alignment():
+    coordinator = Coordinator(2)
+    for added in ([1, 0], [-3, 0]):  # the second turns back
+        coordinator.close(coordinator.start + added, turnout=0.1)
+    assert (coordinator.numbers["age"], coordinator.numbers["ahead"]) == (0, pytest.approx(0.3))
+    coordinator.numbers["alignment"] = 0
+    coordinator.close(coordinator.start + np.array([0, 1]), turnout=0.1)
+    assert coordinator.numbers["alignment"] == pytest.approx(0)
+
+
+def test_the_alignment_rises_by_steps():
+    coordinator, found = Coordinator(), []
+    for _ in range(4):
+        coordinator.close(coordinator.start + 1)
+        found.append(coordinator.numbers["alignment"])
+    assert found == pytest.approx([0, 0.4, 0.8, 1])
+
+
 def test_a_round_with_every_site_keeps_no_copy_of_the_model():
     coordinator = Coordinator()
     for turnout, kept in [(1, []), (0.5, ["lead"]), (1, ["lead"]), (1, [])]:

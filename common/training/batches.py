@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import multiprocessing
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
@@ -51,6 +52,7 @@ class Batches:
         if isinstance(data, DataLoader):
             self.examples = _examples_drawn(data)
             self.is_shuffled = isinstance(_sampler(data), _SHUFFLING)
+            data = _forking(data)
             self._batches = _counting(_without_lone_example(data) if no_lone_example else data)
         elif isinstance(data, IterableDataset):
             self._batches = _counting(DataLoader(data, batch_size))
@@ -117,6 +119,19 @@ class _Draws:
     def _note(self, indices: list[int]) -> list[int]:
         self.sizes.append(len(indices))
         return indices
+
+
+def _forking(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A loader whose processes are forked, unless it names its own way to start them.
+
+    Python's default on Linux is a fork server, which needs data that can be pickled, and imports
+    torch again for each process in each epoch.
+    """
+    is_default = loader.num_workers and loader.multiprocessing_context is None
+    if is_default and multiprocessing.get_start_method() == "forkserver":
+        loader = copy.copy(loader)
+        loader.multiprocessing_context = "fork"
+    return loader
 
 
 def _counting(loader: DataLoader[Any]) -> DataLoader[Any]:

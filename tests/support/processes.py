@@ -121,6 +121,5 @@ def _main(arguments, folder, log, setup, environment):
     os.environ.update(environment)
     for stream, suffix in ((sys.stdout, ".out"), (sys.stderr, ".err")):
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_APPEND), stream.fileno())
-    multiprocessing.set_start_method("fork", force=True)
     faults.plant(setup, log.with_suffix(".reached"))
     main(arguments)

@@ -129,11 +129,12 @@ class Endless(Bowl):
 
 
 class Loaded(Held):
-    """Dict batches, from DataLoader processes that persist and draw random numbers."""
+    """Dict batches, from DataLoader processes that are forked, persist and draw random numbers."""
 
     def train_data(self, site):
         records = Records(super().train_data(site))
         generator = torch.Generator().manual_seed(1)
+        records.unpicklable = lambda: None
         return DataLoader(
             records, 8, shuffle=True, num_workers=2, persistent_workers=True, generator=generator
         )

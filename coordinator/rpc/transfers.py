@@ -118,15 +118,10 @@ def _expect(part: object, *kinds: str) -> pb.UploadPart:
 
 async def _with_timeout(step: Awaitable[Result]) -> Result:
     """Await one step of a transfer, which gives its place to others if it stalls."""
-    task = asyncio.ensure_future(step)
     try:
-        # Not wait_for, which before Python 3.12 can swallow the cancellation of its caller.
-        await asyncio.wait([task], timeout=limits.CHUNK_SECONDS)
-        if not task.done():
-            raise Abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the transfer stalled")
-        return task.result()
+        async with asyncio.timeout(limits.CHUNK_SECONDS):
+            return await step
+    except TimeoutError:
+        raise Abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the transfer stalled") from None
     except grpc.aio.BaseError:
         raise Abort(grpc.StatusCode.UNAVAILABLE, "the stream broke") from None
-    finally:
-        if not (task.cancel() or task.cancelled()):
-            task.exception()  # or asyncio would log it as never retrieved

@@ -1,12 +1,17 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV := .venv
 BIN := $(VENV)/bin
+UV := $(BIN)/uv --quiet --system-certs
+INSTALLER := $(VENV)/installer
 RUNTIME := $(VENV)/runtime
 READY := $(VENV)/ready
 PROTOC := build/protoc
 PROTO_OUT ?= .
 BENCHMARKS := $(addprefix bench-,fashion joining masks page privacy race robust scale shapes \
 	simulation step table)
+
+# uv compiles no bytecode, so Python must keep its own, or each process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick gpu-test lint proto check-proto check-wheel chaos soak
 .PHONY: bench bench-peers $(BENCHMARKS) bench-lora convergence
@@ -56,23 +61,29 @@ bench-lora: $(READY)
 convergence: $(READY)
 	$(BIN)/python -m benchmarks.convergence $(ARGS)
 
-$(RUNTIME): pyproject.toml requirements/runtime.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -r requirements/runtime.txt -e .
+# An environment of another Python is replaced. uv installs in seconds what takes pip minutes.
+$(INSTALLER): .python-version requirements/uv.txt
+	@$(PYTHON) -V
+	test "$$($(BIN)/python -V 2>&1)" = "$$($(PYTHON) -V)" || $(PYTHON) -m venv --clear $(VENV)
+	$(BIN)/pip install -q -r requirements/uv.txt
+	touch $@
+
+$(RUNTIME): pyproject.toml requirements/runtime.txt $(INSTALLER)
+	$(UV) pip install --python $(VENV) -r requirements/runtime.txt -e .
 	touch $@
 
 $(READY): requirements/dev.txt $(RUNTIME)
-	$(BIN)/pip install -q -r $<
+	$(UV) pip install --python $(VENV) -r $<
 	touch $@
 
 # Generated code needs a runtime as new as its generator, so an old one has its own environment.
-$(PROTOC)/ready: requirements/protoc.txt
-	$(PYTHON) -m venv $(PROTOC)
-	$(PROTOC)/bin/pip install -q -r $<
+$(PROTOC)/ready: requirements/protoc.txt $(INSTALLER)
+	$(UV) venv --clear --python $(VENV) $(PROTOC)
+	$(UV) pip install --python $(PROTOC) -r $<
 	touch $@
 
 proto: $(PROTOC)/ready
-	PATH="$(PROTOC)/bin:$$PATH" python -m grpc_tools.protoc -I. fedstride/proto/federation.proto \
+	PATH="$(abspath $(PROTOC))/bin:$$PATH" python -m grpc_tools.protoc -I. fedstride/proto/federation.proto \
 		--python_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT) \
 		--mypy_out=quiet:$(PROTO_OUT) --mypy_grpc_out=quiet:$(PROTO_OUT)
 

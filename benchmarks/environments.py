@@ -2,16 +2,16 @@
 
 import argparse
 import subprocess
-import venv
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.processes import require_loopback_only
 
 DEFAULT_FOLDER = Path("build/bench")
-TORCH = "torch==2.13.0"
+TORCH = "torch==2.16.0"
 REQUIREMENTS = {
-    "flower": ["flwr[simulation]==1.42.0", TORCH],
+    "flower": ["flwr[simulation]==1.47.0", TORCH],
     "nvflare": ["nvflare==2.9.0", TORCH],
 }
 
@@ -37,11 +37,15 @@ def install(peer: str, folder: Path) -> None:
     if is_installed(peer, folder):
         return
     print(f"Installing {' '.join(REQUIREMENTS[peer])} in {folder / peer}", flush=True)
-    venv.create(folder / peer, clear=True, symlinks=True, with_pip=True)
-    pip = [str(python(peer, folder)), "-m", "pip", "--disable-pip-version-check", "--quiet"]
-    subprocess.run([*pip, "install", *REQUIREMENTS[peer]], check=True)
+    _uv("venv", "--clear", "--python", sys.executable, folder / peer)
+    _uv("pip", "install", "--python", python(peer, folder), *REQUIREMENTS[peer])
     # Written last, so that an interrupted install is done again.
     _stamp(peer, folder).write_text("\n".join(REQUIREMENTS[peer]) + "\n")
+
+
+def _uv(*arguments: str | Path) -> None:
+    command = [sys.executable, "-m", "uv", "--quiet", "--system-certs", *arguments]
+    subprocess.run(command, check=True)
 
 
 def _stamp(peer: str, folder: Path) -> Path:

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from typing import NoReturn
 
 log = logging.getLogger("fedstride")
@@ -105,7 +105,7 @@ def _relay(source: int, real: int) -> NoReturn:
 
 
 def _write(descriptor: int, level: str, message: str, /, **fields: object) -> None:
-    time = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+    time = datetime.now(UTC).isoformat(timespec="milliseconds")
     entry = {"time": time, "level": level, "message": message, **fields}
     data = (json.dumps(_finite(entry), default=str) + "\n").encode()
     with suppress(OSError):  # a closed pipe or a full disk under the log must not end a run

@@ -29,7 +29,7 @@ worker-binary-test: $(READY) $(WORKER_ARCHIVE)
 
 # Its own environment, so that neither development tools nor a CUDA torch end up in the binary.
 # A torch wheel among pip's find-links saves the download.
-$(BINARY)/ready: requirements/binary.txt requirements/runtime.txt
+$(BINARY)/ready: .python-version requirements/binary.txt requirements/runtime.txt
 	$(PYTHON) -m venv --clear $(BINARY)/venv
 	$(BINARY_PIP) --no-deps --no-index $(BINARY_TORCH) 2>/dev/null || \
 		$(BINARY_PIP) --no-deps --index-url $(TORCH_INDEX) $(BINARY_TORCH)

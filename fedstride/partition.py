@@ -30,7 +30,7 @@ def dirichlet(labels: ArrayLike, sites: int, alpha: float, *, seed: int = 0) -> 
         raise FedstrideError(f"A Dirichlet split needs alpha above 0, not {alpha}.")
     random, classes = _generator(sites, seed), _numbered(labels)
     owners = np.empty_like(classes)
-    for rows in _group(classes, classes.max(initial=-1) + 1):
+    for rows in _group(classes, int(classes.max(initial=-1)) + 1):
         # Drawn as logarithms, since at a small alpha every gamma variate may round to 0.
         logs = np.log(random.gamma(alpha + 1, size=sites)) - random.exponential(size=sites) / alpha
         shares = np.exp(logs - logs.max())
@@ -68,7 +68,7 @@ def by_key(keys: ArrayLike, sites: int | None = None, *, seed: int = 0) -> list[
     loads, owners = [(0, site) for site in range(sites)], np.empty_like(sizes)
     for group in largest_first:
         load, owners[group] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[group], int(owners[group])))
+        heapq.heapreplace(loads, (load + int(sizes[group]), int(owners[group])))
     return _group(owners[groups], sites)
 
 

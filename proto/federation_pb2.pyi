@@ -3,28 +3,28 @@
 isort:skip_file
 """
 
-import builtins
-import collections.abc
-import google.protobuf.descriptor
-import google.protobuf.internal.containers
-import google.protobuf.internal.enum_type_wrapper
-import google.protobuf.message
+from collections import abc as _abc
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+import builtins as _builtins
 import sys
-import typing
+import typing as _typing
 
-if sys.version_info >= (3, 10):
-    import typing as typing_extensions
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    import typing_extensions
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
-DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+DESCRIPTOR: _descriptor.FileDescriptor
 
 class _Phase:
-    ValueType = typing.NewType("ValueType", builtins.int)
-    V: typing_extensions.TypeAlias = ValueType
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
 
-class _PhaseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], builtins.type):
-    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
     PHASE_UNSPECIFIED: _Phase.ValueType  # 0
     SHARE: _Phase.ValueType  # 1
     MASK: _Phase.ValueType  # 2
@@ -36,56 +36,64 @@ PHASE_UNSPECIFIED: Phase.ValueType  # 0
 SHARE: Phase.ValueType  # 1
 MASK: Phase.ValueType  # 2
 REVEAL: Phase.ValueType  # 3
-global___Phase = Phase
+Global___Phase: _TypeAlias = Phase  # noqa: Y015
 
-@typing.final
-class EnrolRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class EnrolRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SIGNING_REQUEST_FIELD_NUMBER: builtins.int
-    signing_request: builtins.bytes
+    SIGNING_REQUEST_FIELD_NUMBER: _builtins.int
+    signing_request: _builtins.bytes
     """PKCS #10, DER"""
     def __init__(
         self,
         *,
-        signing_request: builtins.bytes = ...,
+        signing_request: _builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["signing_request", b"signing_request"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["signing_request", b"signing_request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___EnrolRequest = EnrolRequest
+Global___EnrolRequest: _TypeAlias = EnrolRequest  # noqa: Y015
 
-@typing.final
-class Certificate(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Certificate(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    CHAIN_FIELD_NUMBER: builtins.int
-    chain: builtins.bytes
+    CHAIN_FIELD_NUMBER: _builtins.int
+    chain: _builtins.bytes
     """PEM, leaf first"""
     def __init__(
         self,
         *,
-        chain: builtins.bytes = ...,
+        chain: _builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chain", b"chain"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain", b"chain"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Certificate = Certificate
+Global___Certificate: _TypeAlias = Certificate  # noqa: Y015
 
-@typing.final
-class Heartbeat(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Heartbeat(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    READY_FIELD_NUMBER: builtins.int
-    LEAVING_FIELD_NUMBER: builtins.int
-    DISMISSED_FIELD_NUMBER: builtins.int
-    FEATURES_FIELD_NUMBER: builtins.int
-    ready: builtins.bool
+    READY_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
+    DISMISSED_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
+    ready: _builtins.bool
     """The task is loaded, and its model matches the manifest."""
-    leaving: builtins.str
+    leaving: _builtins.str
     """Why the worker is exiting, if it is."""
-    dismissed: builtins.bool
+    dismissed: _builtins.bool
     """The worker has recorded the run's End."""
-    @property
-    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What this version can do beyond a plain job. A stream's first heartbeat decides: a worker that
         lacks a feature which the job needs is sent an End that names it, and nothing else.
         """
@@ -93,812 +101,918 @@ class Heartbeat(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        ready: builtins.bool = ...,
-        leaving: builtins.str = ...,
-        dismissed: builtins.bool = ...,
-        features: collections.abc.Iterable[builtins.str] | None = ...,
+        ready: _builtins.bool = ...,
+        leaving: _builtins.str = ...,
+        dismissed: _builtins.bool = ...,
+        features: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dismissed", b"dismissed", "features", b"features", "leaving", b"leaving", "ready", b"ready"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dismissed", b"dismissed", "features", b"features", "leaving", b"leaving", "ready", b"ready"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Heartbeat = Heartbeat
+Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
 
-@typing.final
-class Directive(google.protobuf.message.Message):
+@_typing.final
+class Directive(_message.Message):
     """After the RunInfo, each assignment, secure_sum_request, idle or end replaces the one before."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    RUN_INFO_FIELD_NUMBER: builtins.int
-    ASSIGNMENT_FIELD_NUMBER: builtins.int
-    IDLE_FIELD_NUMBER: builtins.int
-    END_FIELD_NUMBER: builtins.int
-    RENEWAL_FIELD_NUMBER: builtins.int
-    SECURE_SUM_REQUEST_FIELD_NUMBER: builtins.int
-    INLINE_BLOB_FIELD_NUMBER: builtins.int
-    inline_blob: builtins.bytes
+    RUN_INFO_FIELD_NUMBER: _builtins.int
+    ASSIGNMENT_FIELD_NUMBER: _builtins.int
+    IDLE_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    RENEWAL_FIELD_NUMBER: _builtins.int
+    SECURE_SUM_REQUEST_FIELD_NUMBER: _builtins.int
+    INLINE_BLOB_FIELD_NUMBER: _builtins.int
+    inline_blob: _builtins.bytes
     """What the assignment's worker would download, if it is small: that saves a round trip."""
-    @property
-    def run_info(self) -> global___RunInfo: ...
-    @property
-    def assignment(self) -> global___Assignment: ...
-    @property
-    def idle(self) -> global___Idle: ...
-    @property
-    def end(self) -> global___End: ...
-    @property
-    def renewal(self) -> global___Certificate: ...
-    @property
-    def secure_sum_request(self) -> global___SecureSumRequest: ...
+    @_builtins.property
+    def run_info(self) -> Global___RunInfo: ...
+    @_builtins.property
+    def assignment(self) -> Global___Assignment: ...
+    @_builtins.property
+    def idle(self) -> Global___Idle: ...
+    @_builtins.property
+    def end(self) -> Global___End: ...
+    @_builtins.property
+    def renewal(self) -> Global___Certificate: ...
+    @_builtins.property
+    def secure_sum_request(self) -> Global___SecureSumRequest: ...
     def __init__(
         self,
         *,
-        run_info: global___RunInfo | None = ...,
-        assignment: global___Assignment | None = ...,
-        idle: global___Idle | None = ...,
-        end: global___End | None = ...,
-        renewal: global___Certificate | None = ...,
-        secure_sum_request: global___SecureSumRequest | None = ...,
-        inline_blob: builtins.bytes = ...,
+        run_info: Global___RunInfo | None = ...,
+        assignment: Global___Assignment | None = ...,
+        idle: Global___Idle | None = ...,
+        end: Global___End | None = ...,
+        renewal: Global___Certificate | None = ...,
+        secure_sum_request: Global___SecureSumRequest | None = ...,
+        inline_blob: _builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "run_info", b"run_info", "secure_sum_request", b"secure_sum_request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "end", b"end", "idle", b"idle", "inline_blob", b"inline_blob", "kind", b"kind", "renewal", b"renewal", "run_info", b"run_info", "secure_sum_request", b"secure_sum_request"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run_info", "assignment", "idle", "end", "renewal", "secure_sum_request"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "end", b"end", "idle", b"idle", "kind", b"kind", "renewal", b"renewal", "run_info", b"run_info", "secure_sum_request", b"secure_sum_request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "end", b"end", "idle", b"idle", "inline_blob", b"inline_blob", "kind", b"kind", "renewal", b"renewal", "run_info", b"run_info", "secure_sum_request", b"secure_sum_request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run_info", "assignment", "idle", "end", "renewal", "secure_sum_request"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-global___Directive = Directive
+Global___Directive: _TypeAlias = Directive  # noqa: Y015
 
-@typing.final
-class RunInfo(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class RunInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    RUN_FIELD_NUMBER: builtins.int
-    SITE_FIELD_NUMBER: builtins.int
-    RECIPE_FIELD_NUMBER: builtins.int
-    MANIFEST_FIELD_NUMBER: builtins.int
-    FROZEN_FIELD_NUMBER: builtins.int
-    LEASE_SECONDS_FIELD_NUMBER: builtins.int
-    ROUNDS_FIELD_NUMBER: builtins.int
-    run: builtins.str
-    lease_seconds: builtins.float
-    rounds: builtins.int
-    @property
-    def site(self) -> global___Site: ...
-    @property
-    def recipe(self) -> global___Table:
+    RUN_FIELD_NUMBER: _builtins.int
+    SITE_FIELD_NUMBER: _builtins.int
+    RECIPE_FIELD_NUMBER: _builtins.int
+    MANIFEST_FIELD_NUMBER: _builtins.int
+    FROZEN_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    ROUNDS_FIELD_NUMBER: _builtins.int
+    run: _builtins.str
+    lease_seconds: _builtins.float
+    rounds: _builtins.int
+    @_builtins.property
+    def site(self) -> Global___Site: ...
+    @_builtins.property
+    def recipe(self) -> Global___Table:
         """the job's keys that workers need; a feature that is off has none"""
 
-    @property
-    def manifest(self) -> global___Manifest: ...
-    @property
-    def frozen(self) -> global___Blob: ...
+    @_builtins.property
+    def manifest(self) -> Global___Manifest: ...
+    @_builtins.property
+    def frozen(self) -> Global___Blob: ...
     def __init__(
         self,
         *,
-        run: builtins.str = ...,
-        site: global___Site | None = ...,
-        recipe: global___Table | None = ...,
-        manifest: global___Manifest | None = ...,
-        frozen: global___Blob | None = ...,
-        lease_seconds: builtins.float = ...,
-        rounds: builtins.int = ...,
+        run: _builtins.str = ...,
+        site: Global___Site | None = ...,
+        recipe: Global___Table | None = ...,
+        manifest: Global___Manifest | None = ...,
+        frozen: Global___Blob | None = ...,
+        lease_seconds: _builtins.float = ...,
+        rounds: _builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["frozen", b"frozen", "manifest", b"manifest", "recipe", b"recipe", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["frozen", b"frozen", "lease_seconds", b"lease_seconds", "manifest", b"manifest", "recipe", b"recipe", "rounds", b"rounds", "run", b"run", "site", b"site"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "manifest", b"manifest", "recipe", b"recipe", "site", b"site"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "lease_seconds", b"lease_seconds", "manifest", b"manifest", "recipe", b"recipe", "rounds", b"rounds", "run", b"run", "site", b"site"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RunInfo = RunInfo
+Global___RunInfo: _TypeAlias = RunInfo  # noqa: Y015
 
-@typing.final
-class Site(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Site(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: builtins.int
-    INDEX_FIELD_NUMBER: builtins.int
-    COUNT_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    index: builtins.int
-    count: builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    index: _builtins.int
+    count: _builtins.int
     def __init__(
         self,
         *,
-        name: builtins.str = ...,
-        index: builtins.int = ...,
-        count: builtins.int = ...,
+        name: _builtins.str = ...,
+        index: _builtins.int = ...,
+        count: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "index", b"index", "name", b"name"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "index", b"index", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Site = Site
+Global___Site: _TypeAlias = Site  # noqa: Y015
 
-@typing.final
-class RoundId(google.protobuf.message.Message):
+@_typing.final
+class RoundId(_message.Message):
     """A rollback starts a new lineage; replacements are drawn under a new attempt."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    RUN_FIELD_NUMBER: builtins.int
-    LINEAGE_FIELD_NUMBER: builtins.int
-    ROUND_FIELD_NUMBER: builtins.int
-    ATTEMPT_FIELD_NUMBER: builtins.int
-    RECIPE_FIELD_NUMBER: builtins.int
-    SCORED_FIELD_NUMBER: builtins.int
-    run: builtins.str
-    lineage: builtins.int
-    round: builtins.int
-    attempt: builtins.int
-    recipe: builtins.str
+    RUN_FIELD_NUMBER: _builtins.int
+    LINEAGE_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    RECIPE_FIELD_NUMBER: _builtins.int
+    SCORED_FIELD_NUMBER: _builtins.int
+    run: _builtins.str
+    lineage: _builtins.int
+    round: _builtins.int
+    attempt: _builtins.int
+    recipe: _builtins.str
     """its digest, since a restart may change it within a round"""
-    scored: builtins.str
+    scored: _builtins.str
     """the model's digest, where it is only scored"""
     def __init__(
         self,
         *,
-        run: builtins.str = ...,
-        lineage: builtins.int = ...,
-        round: builtins.int = ...,
-        attempt: builtins.int = ...,
-        recipe: builtins.str = ...,
-        scored: builtins.str = ...,
+        run: _builtins.str = ...,
+        lineage: _builtins.int = ...,
+        round: _builtins.int = ...,
+        attempt: _builtins.int = ...,
+        recipe: _builtins.str = ...,
+        scored: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "lineage", b"lineage", "recipe", b"recipe", "round", b"round", "run", b"run", "scored", b"scored"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "lineage", b"lineage", "recipe", b"recipe", "round", b"round", "run", b"run", "scored", b"scored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RoundId = RoundId
+Global___RoundId: _TypeAlias = RoundId  # noqa: Y015
 
-@typing.final
-class Assignment(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Assignment(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class NumbersEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class NumbersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.float
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.float = ...,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    ROUND_ID_FIELD_NUMBER: builtins.int
-    START_FIELD_NUMBER: builtins.int
-    ANCHOR_FIELD_NUMBER: builtins.int
-    TRAIN_FIELD_NUMBER: builtins.int
-    EVALUATE_FIELD_NUMBER: builtins.int
-    DELTAS_FIELD_NUMBER: builtins.int
-    GRANTED_FIELD_NUMBER: builtins.int
-    SHARED_FIELD_NUMBER: builtins.int
-    NUMBERS_FIELD_NUMBER: builtins.int
-    PROBE_FIELD_NUMBER: builtins.int
-    ARRAYS_FIELD_NUMBER: builtins.int
-    SUMS_FIELD_NUMBER: builtins.int
-    train: builtins.bool
-    evaluate: builtins.bool
-    granted: builtins.bool
+    ROUND_ID_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    ANCHOR_FIELD_NUMBER: _builtins.int
+    TRAIN_FIELD_NUMBER: _builtins.int
+    EVALUATE_FIELD_NUMBER: _builtins.int
+    DELTAS_FIELD_NUMBER: _builtins.int
+    GRANTED_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    NUMBERS_FIELD_NUMBER: _builtins.int
+    PROBE_FIELD_NUMBER: _builtins.int
+    ARRAYS_FIELD_NUMBER: _builtins.int
+    SUMS_FIELD_NUMBER: _builtins.int
+    train: _builtins.bool
+    evaluate: _builtins.bool
+    granted: _builtins.bool
     """the update is so small that it need not wait for a grant"""
-    probe: builtins.bool
+    probe: _builtins.bool
     """without a test loss, give the loss on a few training batches"""
-    @property
-    def round_id(self) -> global___RoundId: ...
-    @property
-    def start(self) -> global___Blob:
+    @_builtins.property
+    def round_id(self) -> Global___RoundId: ...
+    @_builtins.property
+    def start(self) -> Global___Blob:
         """the round's global"""
 
-    @property
-    def anchor(self) -> global___Anchor:
+    @_builtins.property
+    def anchor(self) -> Global___Anchor:
         """absent until one of this worker's updates has counted"""
 
-    @property
-    def deltas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Delta]:
+    @_builtins.property
+    def deltas(self) -> _containers.RepeatedCompositeFieldContainer[Global___Delta]:
         """under compression, the way to `start` from recent globals"""
 
-    @property
-    def shared(self) -> global___Blob:
+    @_builtins.property
+    def shared(self) -> Global___Blob:
         """tensors that the algorithm sends beside the global"""
 
-    @property
-    def numbers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+    @_builtins.property
+    def numbers(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """and its single numbers"""
 
-    @property
-    def arrays(self) -> global___Blob:
+    @_builtins.property
+    def arrays(self) -> Global___Blob:
         """the algorithm's named arrays, as a safetensors file"""
 
-    @property
-    def sums(self) -> global___Manifest:
+    @_builtins.property
+    def sums(self) -> Global___Manifest:
         """float64 arrays that follow the update's tensors, and are added over sites"""
 
     def __init__(
         self,
         *,
-        round_id: global___RoundId | None = ...,
-        start: global___Blob | None = ...,
-        anchor: global___Anchor | None = ...,
-        train: builtins.bool = ...,
-        evaluate: builtins.bool = ...,
-        deltas: collections.abc.Iterable[global___Delta] | None = ...,
-        granted: builtins.bool = ...,
-        shared: global___Blob | None = ...,
-        numbers: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
-        probe: builtins.bool = ...,
-        arrays: global___Blob | None = ...,
-        sums: global___Manifest | None = ...,
+        round_id: Global___RoundId | None = ...,
+        start: Global___Blob | None = ...,
+        anchor: Global___Anchor | None = ...,
+        train: _builtins.bool = ...,
+        evaluate: _builtins.bool = ...,
+        deltas: _abc.Iterable[Global___Delta] | None = ...,
+        granted: _builtins.bool = ...,
+        shared: Global___Blob | None = ...,
+        numbers: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        probe: _builtins.bool = ...,
+        arrays: Global___Blob | None = ...,
+        sums: Global___Manifest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "arrays", b"arrays", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "arrays", b"arrays", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "probe", b"probe", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums", "train", b"train"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "probe", b"probe", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums", "train", b"train"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Assignment = Assignment
+Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
 
-@typing.final
-class Delta(google.protobuf.message.Message):
+@_typing.final
+class Delta(_message.Message):
     """The compressed difference from the global `base` to the next."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    BASE_FIELD_NUMBER: builtins.int
-    DIFFERENCE_FIELD_NUMBER: builtins.int
-    BITS_FIELD_NUMBER: builtins.int
-    bits: builtins.int
-    @property
-    def base(self) -> global___Blob: ...
-    @property
-    def difference(self) -> global___Blob: ...
+    BASE_FIELD_NUMBER: _builtins.int
+    DIFFERENCE_FIELD_NUMBER: _builtins.int
+    BITS_FIELD_NUMBER: _builtins.int
+    bits: _builtins.int
+    @_builtins.property
+    def base(self) -> Global___Blob: ...
+    @_builtins.property
+    def difference(self) -> Global___Blob: ...
     def __init__(
         self,
         *,
-        base: global___Blob | None = ...,
-        difference: global___Blob | None = ...,
-        bits: builtins.int = ...,
+        base: Global___Blob | None = ...,
+        difference: Global___Blob | None = ...,
+        bits: _builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["base", b"base", "difference", b"difference"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["base", b"base", "bits", b"bits", "difference", b"difference"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "difference", b"difference"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "bits", b"bits", "difference", b"difference"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Delta = Delta
+Global___Delta: _TypeAlias = Delta  # noqa: Y015
 
-@typing.final
-class Anchor(google.protobuf.message.Message):
+@_typing.final
+class Anchor(_message.Message):
     """The worker's last round that counted, and the global that it started from."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class StateEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class StateEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        @property
-        def value(self) -> global___Blob: ...
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Blob: ...
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: global___Blob | None = ...,
+            key: _builtins.str = ...,
+            value: Global___Blob | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    ROUND_FIELD_NUMBER: builtins.int
-    BLOB_FIELD_NUMBER: builtins.int
-    STATE_FIELD_NUMBER: builtins.int
-    round: builtins.int
-    @property
-    def blob(self) -> global___Blob: ...
-    @property
-    def state(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Blob]:
+    ROUND_FIELD_NUMBER: _builtins.int
+    BLOB_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    round: _builtins.int
+    @_builtins.property
+    def blob(self) -> Global___Blob: ...
+    @_builtins.property
+    def state(self) -> _containers.MessageMap[_builtins.str, Global___Blob]:
         """as that round's update named it"""
 
     def __init__(
         self,
         *,
-        round: builtins.int = ...,
-        blob: global___Blob | None = ...,
-        state: collections.abc.Mapping[builtins.str, global___Blob] | None = ...,
+        round: _builtins.int = ...,
+        blob: Global___Blob | None = ...,
+        state: _abc.Mapping[_builtins.str, Global___Blob] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["blob", b"blob"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blob", b"blob", "round", b"round", "state", b"state"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob", "round", b"round", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Anchor = Anchor
+Global___Anchor: _TypeAlias = Anchor  # noqa: Y015
 
-@typing.final
-class Idle(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Idle(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Idle = Idle
+Global___Idle: _TypeAlias = Idle  # noqa: Y015
 
-@typing.final
-class End(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class End(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    FAILURE_FIELD_NUMBER: builtins.int
-    RESULT_FIELD_NUMBER: builtins.int
-    failure: builtins.str
+    FAILURE_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    failure: _builtins.str
     """empty when the job is done"""
-    @property
-    def result(self) -> global___Assignment:
+    @_builtins.property
+    def result(self) -> Global___Assignment:
         """brings the published model to a worker that wants it"""
 
     def __init__(
         self,
         *,
-        failure: builtins.str = ...,
-        result: global___Assignment | None = ...,
+        failure: _builtins.str = ...,
+        result: Global___Assignment | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "result", b"result"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___End = End
+Global___End: _TypeAlias = End  # noqa: Y015
 
-@typing.final
-class Blob(google.protobuf.message.Message):
+@_typing.final
+class Blob(_message.Message):
     """Names bytes by their content."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SIZE_FIELD_NUMBER: builtins.int
-    DIGEST_FIELD_NUMBER: builtins.int
-    size: builtins.int
-    digest: builtins.str
+    SIZE_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    digest: _builtins.str
     """XXH3-128, hexadecimal"""
     def __init__(
         self,
         *,
-        size: builtins.int = ...,
-        digest: builtins.str = ...,
+        size: _builtins.int = ...,
+        digest: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "size", b"size"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Blob = Blob
+Global___Blob: _TypeAlias = Blob  # noqa: Y015
 
-@typing.final
-class DownloadRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class DownloadRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    DIGEST_FIELD_NUMBER: builtins.int
-    OFFSET_FIELD_NUMBER: builtins.int
-    digest: builtins.str
-    offset: builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    offset: _builtins.int
     def __init__(
         self,
         *,
-        digest: builtins.str = ...,
-        offset: builtins.int = ...,
+        digest: _builtins.str = ...,
+        offset: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "offset", b"offset"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "offset", b"offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___DownloadRequest = DownloadRequest
+Global___DownloadRequest: _TypeAlias = DownloadRequest  # noqa: Y015
 
-@typing.final
-class DownloadPart(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class DownloadPart(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    CHUNK_FIELD_NUMBER: builtins.int
-    CLOSING_FIELD_NUMBER: builtins.int
-    chunk: builtins.bytes
-    @property
-    def closing(self) -> global___Blob: ...
+    CHUNK_FIELD_NUMBER: _builtins.int
+    CLOSING_FIELD_NUMBER: _builtins.int
+    chunk: _builtins.bytes
+    @_builtins.property
+    def closing(self) -> Global___Blob: ...
     def __init__(
         self,
         *,
-        chunk: builtins.bytes = ...,
-        closing: global___Blob | None = ...,
+        chunk: _builtins.bytes = ...,
+        closing: Global___Blob | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["chunk", "closing"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "closing"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-global___DownloadPart = DownloadPart
+Global___DownloadPart: _TypeAlias = DownloadPart  # noqa: Y015
 
-@typing.final
-class UploadPart(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class UploadPart(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    CHUNK_FIELD_NUMBER: builtins.int
-    CLOSING_FIELD_NUMBER: builtins.int
-    UPDATE_FIELD_NUMBER: builtins.int
-    REFUSAL_FIELD_NUMBER: builtins.int
-    SECURE_SUM_ANSWER_FIELD_NUMBER: builtins.int
-    chunk: builtins.bytes
-    @property
-    def closing(self) -> global___Blob: ...
-    @property
-    def update(self) -> global___Update:
+    CHUNK_FIELD_NUMBER: _builtins.int
+    CLOSING_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    SECURE_SUM_ANSWER_FIELD_NUMBER: _builtins.int
+    chunk: _builtins.bytes
+    @_builtins.property
+    def closing(self) -> Global___Blob: ...
+    @_builtins.property
+    def update(self) -> Global___Update:
         """The first part is one of these."""
 
-    @property
-    def refusal(self) -> global___Refusal: ...
-    @property
-    def secure_sum_answer(self) -> global___SecureSumAnswer: ...
+    @_builtins.property
+    def refusal(self) -> Global___Refusal: ...
+    @_builtins.property
+    def secure_sum_answer(self) -> Global___SecureSumAnswer: ...
     def __init__(
         self,
         *,
-        chunk: builtins.bytes = ...,
-        closing: global___Blob | None = ...,
-        update: global___Update | None = ...,
-        refusal: global___Refusal | None = ...,
-        secure_sum_answer: global___SecureSumAnswer | None = ...,
+        chunk: _builtins.bytes = ...,
+        closing: Global___Blob | None = ...,
+        update: Global___Update | None = ...,
+        refusal: Global___Refusal | None = ...,
+        secure_sum_answer: Global___SecureSumAnswer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind", "refusal", b"refusal", "secure_sum_answer", b"secure_sum_answer", "update", b"update"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind", "refusal", b"refusal", "secure_sum_answer", b"secure_sum_answer", "update", b"update"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["chunk", "closing", "update", "refusal", "secure_sum_answer"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind", "refusal", b"refusal", "secure_sum_answer", b"secure_sum_answer", "update", b"update"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "closing", b"closing", "kind", b"kind", "refusal", b"refusal", "secure_sum_answer", b"secure_sum_answer", "update", b"update"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "closing", "update", "refusal", "secure_sum_answer"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-global___UploadPart = UploadPart
+Global___UploadPart: _TypeAlias = UploadPart  # noqa: Y015
 
-@typing.final
-class Update(google.protobuf.message.Message):
+@_typing.final
+class Update(_message.Message):
     """The report of a round's work. Its tensors follow only if it has examples and no defect."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class TestEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class TestEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.float
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.float = ...,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @typing.final
-    class StateEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class StateEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        @property
-        def value(self) -> global___Blob: ...
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Blob: ...
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: global___Blob | None = ...,
+            key: _builtins.str = ...,
+            value: Global___Blob | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @typing.final
-    class ScoredExamplesEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class ScoredExamplesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.int
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.int = ...,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    ROUND_ID_FIELD_NUMBER: builtins.int
-    MANIFEST_DIGEST_FIELD_NUMBER: builtins.int
-    EXAMPLES_FIELD_NUMBER: builtins.int
-    FIRST_LOSS_FIELD_NUMBER: builtins.int
-    TRAIN_LOSS_FIELD_NUMBER: builtins.int
-    TEST_EXAMPLES_FIELD_NUMBER: builtins.int
-    TEST_FIELD_NUMBER: builtins.int
-    DEFECT_FIELD_NUMBER: builtins.int
-    GRANTED_FIELD_NUMBER: builtins.int
-    STATE_FIELD_NUMBER: builtins.int
-    LOST_MEMORY_FIELD_NUMBER: builtins.int
-    SCORED_EXAMPLES_FIELD_NUMBER: builtins.int
-    PROBED_EXAMPLES_FIELD_NUMBER: builtins.int
-    STEPS_FIELD_NUMBER: builtins.int
-    EPSILON_FIELD_NUMBER: builtins.int
-    KEYS_FIELD_NUMBER: builtins.int
-    manifest_digest: builtins.str
-    examples: builtins.int
-    first_loss: builtins.float
+    ROUND_ID_FIELD_NUMBER: _builtins.int
+    MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
+    EXAMPLES_FIELD_NUMBER: _builtins.int
+    FIRST_LOSS_FIELD_NUMBER: _builtins.int
+    TRAIN_LOSS_FIELD_NUMBER: _builtins.int
+    TEST_EXAMPLES_FIELD_NUMBER: _builtins.int
+    TEST_FIELD_NUMBER: _builtins.int
+    DEFECT_FIELD_NUMBER: _builtins.int
+    GRANTED_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    LOST_MEMORY_FIELD_NUMBER: _builtins.int
+    SCORED_EXAMPLES_FIELD_NUMBER: _builtins.int
+    PROBED_EXAMPLES_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    EPSILON_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    manifest_digest: _builtins.str
+    examples: _builtins.int
+    first_loss: _builtins.float
     """of the first batch, so of the global itself"""
-    train_loss: builtins.float
-    test_examples: builtins.int
-    defect: builtins.str
+    train_loss: _builtins.float
+    test_examples: _builtins.int
+    defect: _builtins.str
     """why the tensors that it trained cannot count"""
-    granted: builtins.bool
+    granted: _builtins.bool
     """its tensors follow at once, from their start"""
-    lost_memory: builtins.bool
+    lost_memory: _builtins.bool
     """the algorithm's memory that the anchor names was damaged or gone"""
-    probed_examples: builtins.int
+    probed_examples: _builtins.int
     """the site's training examples, if first_loss is of a probe"""
-    steps: builtins.int
-    epsilon: builtins.float
+    steps: _builtins.int
+    epsilon: _builtins.float
     """Under privacy.per_example: what the site has spent on this run, this update included, at the
     job's delta.
     """
-    @property
-    def round_id(self) -> global___RoundId: ...
-    @property
-    def test(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
-    @property
-    def state(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Blob]:
+    @_builtins.property
+    def round_id(self) -> Global___RoundId: ...
+    @_builtins.property
+    def test(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def state(self) -> _containers.MessageMap[_builtins.str, Global___Blob]:
         """What the site carries from now on, if this counts: the algorithm's "memory", compression's
         "residual", its "position" in its data.
         """
 
-    @property
-    def scored_examples(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+    @_builtins.property
+    def scored_examples(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """of each test score that NaNs left with fewer"""
 
-    @property
-    def keys(self) -> global___Keys:
+    @_builtins.property
+    def keys(self) -> Global___Keys:
         """under secure aggregation, in place of the tensors"""
 
     def __init__(
         self,
         *,
-        round_id: global___RoundId | None = ...,
-        manifest_digest: builtins.str = ...,
-        examples: builtins.int = ...,
-        first_loss: builtins.float = ...,
-        train_loss: builtins.float = ...,
-        test_examples: builtins.int = ...,
-        test: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
-        defect: builtins.str = ...,
-        granted: builtins.bool = ...,
-        state: collections.abc.Mapping[builtins.str, global___Blob] | None = ...,
-        lost_memory: builtins.bool = ...,
-        scored_examples: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
-        probed_examples: builtins.int = ...,
-        steps: builtins.int = ...,
-        epsilon: builtins.float = ...,
-        keys: global___Keys | None = ...,
+        round_id: Global___RoundId | None = ...,
+        manifest_digest: _builtins.str = ...,
+        examples: _builtins.int = ...,
+        first_loss: _builtins.float = ...,
+        train_loss: _builtins.float = ...,
+        test_examples: _builtins.int = ...,
+        test: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        defect: _builtins.str = ...,
+        granted: _builtins.bool = ...,
+        state: _abc.Mapping[_builtins.str, Global___Blob] | None = ...,
+        lost_memory: _builtins.bool = ...,
+        scored_examples: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        probed_examples: _builtins.int = ...,
+        steps: _builtins.int = ...,
+        epsilon: _builtins.float = ...,
+        keys: Global___Keys | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["keys", b"keys", "round_id", b"round_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "probed_examples", b"probed_examples", "round_id", b"round_id", "scored_examples", b"scored_examples", "state", b"state", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "train_loss", b"train_loss"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "round_id", b"round_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "probed_examples", b"probed_examples", "round_id", b"round_id", "scored_examples", b"scored_examples", "state", b"state", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "train_loss", b"train_loss"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Update = Update
+Global___Update: _TypeAlias = Update  # noqa: Y015
 
-@typing.final
-class Refusal(google.protobuf.message.Message):
+@_typing.final
+class Refusal(_message.Message):
     """The worker will not train the round."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ROUND_ID_FIELD_NUMBER: builtins.int
-    REASON_FIELD_NUMBER: builtins.int
-    EPSILON_FIELD_NUMBER: builtins.int
-    reason: builtins.str
-    epsilon: builtins.float
+    ROUND_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    EPSILON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    epsilon: _builtins.float
     """as in an Update"""
-    @property
-    def round_id(self) -> global___RoundId: ...
+    @_builtins.property
+    def round_id(self) -> Global___RoundId: ...
     def __init__(
         self,
         *,
-        round_id: global___RoundId | None = ...,
-        reason: builtins.str = ...,
-        epsilon: builtins.float = ...,
+        round_id: Global___RoundId | None = ...,
+        reason: _builtins.str = ...,
+        epsilon: _builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["round_id", b"round_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["epsilon", b"epsilon", "reason", b"reason", "round_id", b"round_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["round_id", b"round_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epsilon", b"epsilon", "reason", b"reason", "round_id", b"round_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Refusal = Refusal
+Global___Refusal: _TypeAlias = Refusal  # noqa: Y015
 
-@typing.final
-class SecureSumRequest(google.protobuf.message.Message):
+@_typing.final
+class SecureSumRequest(_message.Message):
     """What one phase of secure aggregation asks of a worker."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ROUND_ID_FIELD_NUMBER: builtins.int
-    PHASE_FIELD_NUMBER: builtins.int
-    PEERS_FIELD_NUMBER: builtins.int
-    INBOX_FIELD_NUMBER: builtins.int
-    SURVIVORS_FIELD_NUMBER: builtins.int
-    phase: global___Phase.ValueType
-    @property
-    def round_id(self) -> global___RoundId: ...
-    @property
-    def peers(self) -> global___Peers:
+    ROUND_ID_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    PEERS_FIELD_NUMBER: _builtins.int
+    INBOX_FIELD_NUMBER: _builtins.int
+    SURVIVORS_FIELD_NUMBER: _builtins.int
+    phase: Global___Phase.ValueType
+    @_builtins.property
+    def round_id(self) -> Global___RoundId: ...
+    @_builtins.property
+    def peers(self) -> Global___Peers:
         """SHARE: seal a share of your secrets for each of these"""
 
-    @property
-    def inbox(self) -> global___Shares:
+    @_builtins.property
+    def inbox(self) -> Global___Shares:
         """MASK: send your update, masked for those who sealed these"""
 
-    @property
-    def survivors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+    @_builtins.property
+    def survivors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """REVEAL: open the sum of these"""
 
     def __init__(
         self,
         *,
-        round_id: global___RoundId | None = ...,
-        phase: global___Phase.ValueType = ...,
-        peers: global___Peers | None = ...,
-        inbox: global___Shares | None = ...,
-        survivors: collections.abc.Iterable[builtins.int] | None = ...,
+        round_id: Global___RoundId | None = ...,
+        phase: Global___Phase.ValueType = ...,
+        peers: Global___Peers | None = ...,
+        inbox: Global___Shares | None = ...,
+        survivors: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["inbox", b"inbox", "peers", b"peers", "round_id", b"round_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["inbox", b"inbox", "peers", b"peers", "phase", b"phase", "round_id", b"round_id", "survivors", b"survivors"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["inbox", b"inbox", "peers", b"peers", "round_id", b"round_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inbox", b"inbox", "peers", b"peers", "phase", b"phase", "round_id", b"round_id", "survivors", b"survivors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___SecureSumRequest = SecureSumRequest
+Global___SecureSumRequest: _TypeAlias = SecureSumRequest  # noqa: Y015
 
-@typing.final
-class SecureSumAnswer(google.protobuf.message.Message):
+@_typing.final
+class SecureSumAnswer(_message.Message):
     """In MASK, a `shares` that is empty is followed by the masked tensors."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ROUND_ID_FIELD_NUMBER: builtins.int
-    PHASE_FIELD_NUMBER: builtins.int
-    SHARES_FIELD_NUMBER: builtins.int
-    REFUSAL_FIELD_NUMBER: builtins.int
-    RESTARTED_FIELD_NUMBER: builtins.int
-    phase: global___Phase.ValueType
-    refusal: builtins.str
+    ROUND_ID_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    SHARES_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    RESTARTED_FIELD_NUMBER: _builtins.int
+    phase: Global___Phase.ValueType
+    refusal: _builtins.str
     """why it would not be safe to answer"""
-    restarted: builtins.bool
+    restarted: _builtins.bool
     """the worker has lost the attempt's secrets"""
-    @property
-    def round_id(self) -> global___RoundId: ...
-    @property
-    def shares(self) -> global___Shares: ...
+    @_builtins.property
+    def round_id(self) -> Global___RoundId: ...
+    @_builtins.property
+    def shares(self) -> Global___Shares: ...
     def __init__(
         self,
         *,
-        round_id: global___RoundId | None = ...,
-        phase: global___Phase.ValueType = ...,
-        shares: global___Shares | None = ...,
-        refusal: builtins.str = ...,
-        restarted: builtins.bool = ...,
+        round_id: Global___RoundId | None = ...,
+        phase: Global___Phase.ValueType = ...,
+        shares: Global___Shares | None = ...,
+        refusal: _builtins.str = ...,
+        restarted: _builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kind", b"kind", "refusal", b"refusal", "restarted", b"restarted", "round_id", b"round_id", "shares", b"shares"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "phase", b"phase", "refusal", b"refusal", "restarted", b"restarted", "round_id", b"round_id", "shares", b"shares"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["shares", "refusal", "restarted"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "refusal", b"refusal", "restarted", b"restarted", "round_id", b"round_id", "shares", b"shares"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "phase", b"phase", "refusal", b"refusal", "restarted", b"restarted", "round_id", b"round_id", "shares", b"shares"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["shares", "refusal", "restarted"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-global___SecureSumAnswer = SecureSumAnswer
+Global___SecureSumAnswer: _TypeAlias = SecureSumAnswer  # noqa: Y015
 
-@typing.final
-class Keys(google.protobuf.message.Message):
+@_typing.final
+class Keys(_message.Message):
     """A worker's public keys, made anew for each attempt."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SEALING_FIELD_NUMBER: builtins.int
-    MASK_FIELD_NUMBER: builtins.int
-    COMMITMENT_FIELD_NUMBER: builtins.int
-    sealing: builtins.bytes
+    SEALING_FIELD_NUMBER: _builtins.int
+    MASK_FIELD_NUMBER: _builtins.int
+    COMMITMENT_FIELD_NUMBER: _builtins.int
+    sealing: _builtins.bytes
     """X25519, for shares"""
-    mask: builtins.bytes
+    mask: _builtins.bytes
     """X25519, for the masks of pairs"""
-    commitment: builtins.bytes
+    commitment: _builtins.bytes
     """to the seed of the worker's own mask"""
     def __init__(
         self,
         *,
-        sealing: builtins.bytes = ...,
-        mask: builtins.bytes = ...,
-        commitment: builtins.bytes = ...,
+        sealing: _builtins.bytes = ...,
+        mask: _builtins.bytes = ...,
+        commitment: _builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["commitment", b"commitment", "mask", b"mask", "sealing", b"sealing"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commitment", b"commitment", "mask", b"mask", "sealing", b"sealing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Keys = Keys
+Global___Keys: _TypeAlias = Keys  # noqa: Y015
 
-@typing.final
-class Peers(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Peers(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    THRESHOLD_FIELD_NUMBER: builtins.int
-    PEERS_FIELD_NUMBER: builtins.int
-    threshold: builtins.int
-    @property
-    def peers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Peer]: ...
+    THRESHOLD_FIELD_NUMBER: _builtins.int
+    PEERS_FIELD_NUMBER: _builtins.int
+    threshold: _builtins.int
+    @_builtins.property
+    def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]: ...
     def __init__(
         self,
         *,
-        threshold: builtins.int = ...,
-        peers: collections.abc.Iterable[global___Peer] | None = ...,
+        threshold: _builtins.int = ...,
+        peers: _abc.Iterable[Global___Peer] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["peers", b"peers", "threshold", b"threshold"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["peers", b"peers", "threshold", b"threshold"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Peers = Peers
+Global___Peers: _TypeAlias = Peers  # noqa: Y015
 
-@typing.final
-class Peer(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Peer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    INDEX_FIELD_NUMBER: builtins.int
-    EXAMPLES_FIELD_NUMBER: builtins.int
-    KEYS_FIELD_NUMBER: builtins.int
-    index: builtins.int
-    examples: builtins.int
-    @property
-    def keys(self) -> global___Keys: ...
+    INDEX_FIELD_NUMBER: _builtins.int
+    EXAMPLES_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    examples: _builtins.int
+    @_builtins.property
+    def keys(self) -> Global___Keys: ...
     def __init__(
         self,
         *,
-        index: builtins.int = ...,
-        examples: builtins.int = ...,
-        keys: global___Keys | None = ...,
+        index: _builtins.int = ...,
+        examples: _builtins.int = ...,
+        keys: Global___Keys | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["keys", b"keys"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["examples", b"examples", "index", b"index", "keys", b"keys"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["examples", b"examples", "index", b"index", "keys", b"keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Peer = Peer
+Global___Peer: _TypeAlias = Peer  # noqa: Y015
 
-@typing.final
-class Shares(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Shares(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class SharesEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class SharesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.int
-        value: builtins.bytes
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.bytes
         def __init__(
             self,
             *,
-            key: builtins.int = ...,
-            value: builtins.bytes = ...,
+            key: _builtins.int = ...,
+            value: _builtins.bytes = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    SHARES_FIELD_NUMBER: builtins.int
-    @property
-    def shares(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]:
+    SHARES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def shares(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
         """by the other site's index"""
 
     def __init__(
         self,
         *,
-        shares: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
+        shares: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["shares", b"shares"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shares", b"shares"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Shares = Shares
+Global___Shares: _TypeAlias = Shares  # noqa: Y015
 
-@typing.final
-class UploadReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class UploadReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    GRANT_FIELD_NUMBER: builtins.int
-    VERDICT_FIELD_NUMBER: builtins.int
-    grant: builtins.int
+    GRANT_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    grant: _builtins.int
     """send from this offset"""
-    @property
-    def verdict(self) -> global___Verdict: ...
+    @_builtins.property
+    def verdict(self) -> Global___Verdict: ...
     def __init__(
         self,
         *,
-        grant: builtins.int = ...,
-        verdict: global___Verdict | None = ...,
+        grant: _builtins.int = ...,
+        verdict: Global___Verdict | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["grant", b"grant", "kind", b"kind", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["grant", b"grant", "kind", b"kind", "verdict", b"verdict"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["grant", "verdict"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "kind", b"kind", "verdict", b"verdict"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "kind", b"kind", "verdict", b"verdict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["grant", "verdict"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-global___UploadReply = UploadReply
+Global___UploadReply: _TypeAlias = UploadReply  # noqa: Y015
 
-@typing.final
-class Verdict(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Verdict(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     class _Outcome:
-        ValueType = typing.NewType("ValueType", builtins.int)
-        V: typing_extensions.TypeAlias = ValueType
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _OutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Verdict._Outcome.ValueType], builtins.type):
-        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Verdict._Outcome.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
         OUTCOME_UNSPECIFIED: Verdict._Outcome.ValueType  # 0
         ACCEPTED: Verdict._Outcome.ValueType  # 1
         REJECTED: Verdict._Outcome.ValueType  # 2
@@ -916,48 +1030,56 @@ class Verdict(google.protobuf.message.Message):
     RESEND: Verdict.Outcome.ValueType  # 4
     """what was spooled earlier proved damaged"""
 
-    OUTCOME_FIELD_NUMBER: builtins.int
-    REASON_FIELD_NUMBER: builtins.int
-    outcome: global___Verdict.Outcome.ValueType
-    reason: builtins.str
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    outcome: Global___Verdict.Outcome.ValueType
+    reason: _builtins.str
     def __init__(
         self,
         *,
-        outcome: global___Verdict.Outcome.ValueType = ...,
-        reason: builtins.str = ...,
+        outcome: Global___Verdict.Outcome.ValueType = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcome", b"outcome", "reason", b"reason"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Verdict = Verdict
+Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 
-@typing.final
-class Manifest(google.protobuf.message.Message):
+@_typing.final
+class Manifest(_message.Message):
     """Lists a model's tensors, or a round's sums."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    TENSORS_FIELD_NUMBER: builtins.int
-    @property
-    def tensors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tensor]: ...
+    TENSORS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     def __init__(
         self,
         *,
-        tensors: collections.abc.Iterable[global___Tensor] | None = ...,
+        tensors: _abc.Iterable[Global___Tensor] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["tensors", b"tensors"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Manifest = Manifest
+Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
 
-@typing.final
-class Tensor(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Tensor(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     class _Role:
-        ValueType = typing.NewType("ValueType", builtins.int)
-        V: typing_extensions.TypeAlias = ValueType
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Tensor._Role.ValueType], builtins.type):
-        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Tensor._Role.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
         ROLE_UNSPECIFIED: Tensor._Role.ValueType  # 0
         TRAINABLE: Tensor._Role.ValueType  # 1
         BUFFER: Tensor._Role.ValueType  # 2
@@ -969,98 +1091,114 @@ class Tensor(google.protobuf.message.Message):
     BUFFER: Tensor.Role.ValueType  # 2
     FROZEN: Tensor.Role.ValueType  # 3
 
-    NAMES_FIELD_NUMBER: builtins.int
-    DTYPE_FIELD_NUMBER: builtins.int
-    SHAPE_FIELD_NUMBER: builtins.int
-    ROLE_FIELD_NUMBER: builtins.int
-    dtype: builtins.str
-    role: global___Tensor.Role.ValueType
-    @property
-    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+    NAMES_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    dtype: _builtins.str
+    role: Global___Tensor.Role.ValueType
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """more than one when tied"""
 
-    @property
-    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        names: collections.abc.Iterable[builtins.str] | None = ...,
-        dtype: builtins.str = ...,
-        shape: collections.abc.Iterable[builtins.int] | None = ...,
-        role: global___Tensor.Role.ValueType = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+        dtype: _builtins.str = ...,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+        role: Global___Tensor.Role.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "names", b"names", "role", b"role", "shape", b"shape"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "names", b"names", "role", b"role", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Tensor = Tensor
+Global___Tensor: _TypeAlias = Tensor  # noqa: Y015
 
-@typing.final
-class Table(google.protobuf.message.Message):
+@_typing.final
+class Table(_message.Message):
     """Like google.protobuf.Struct, which would lose the keys' order and turn 1 into 1.0."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    KEYS_FIELD_NUMBER: builtins.int
-    VALUES_FIELD_NUMBER: builtins.int
-    @property
-    def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
-    @property
-    def values(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Value]: ...
+    KEYS_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def values(self) -> _containers.RepeatedCompositeFieldContainer[Global___Value]: ...
     def __init__(
         self,
         *,
-        keys: collections.abc.Iterable[builtins.str] | None = ...,
-        values: collections.abc.Iterable[global___Value] | None = ...,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+        values: _abc.Iterable[Global___Value] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["keys", b"keys", "values", b"values"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Table = Table
+Global___Table: _TypeAlias = Table  # noqa: Y015
 
-@typing.final
-class List(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class List(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ITEMS_FIELD_NUMBER: builtins.int
-    @property
-    def items(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Value]: ...
+    ITEMS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___Value]: ...
     def __init__(
         self,
         *,
-        items: collections.abc.Iterable[global___Value] | None = ...,
+        items: _abc.Iterable[Global___Value] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["items", b"items"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___List = List
+Global___List: _TypeAlias = List  # noqa: Y015
 
-@typing.final
-class Value(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Value(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    FLAG_FIELD_NUMBER: builtins.int
-    INTEGER_FIELD_NUMBER: builtins.int
-    REAL_FIELD_NUMBER: builtins.int
-    TEXT_FIELD_NUMBER: builtins.int
-    LIST_FIELD_NUMBER: builtins.int
-    TABLE_FIELD_NUMBER: builtins.int
-    flag: builtins.bool
-    integer: builtins.int
-    real: builtins.float
-    text: builtins.str
-    @property
-    def list(self) -> global___List: ...
-    @property
-    def table(self) -> global___Table: ...
+    FLAG_FIELD_NUMBER: _builtins.int
+    INTEGER_FIELD_NUMBER: _builtins.int
+    REAL_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    LIST_FIELD_NUMBER: _builtins.int
+    TABLE_FIELD_NUMBER: _builtins.int
+    flag: _builtins.bool
+    integer: _builtins.int
+    real: _builtins.float
+    text: _builtins.str
+    @_builtins.property
+    def list(self) -> Global___List: ...
+    @_builtins.property
+    def table(self) -> Global___Table: ...
     def __init__(
         self,
         *,
-        flag: builtins.bool = ...,
-        integer: builtins.int = ...,
-        real: builtins.float = ...,
-        text: builtins.str = ...,
-        list: global___List | None = ...,
-        table: global___Table | None = ...,
+        flag: _builtins.bool = ...,
+        integer: _builtins.int = ...,
+        real: _builtins.float = ...,
+        text: _builtins.str = ...,
+        list: Global___List | None = ...,
+        table: Global___Table | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["flag", b"flag", "integer", b"integer", "kind", b"kind", "list", b"list", "real", b"real", "table", b"table", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["flag", b"flag", "integer", b"integer", "kind", b"kind", "list", b"list", "real", b"real", "table", b"table", "text", b"text"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["flag", "integer", "real", "text", "list", "table"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "integer", b"integer", "kind", b"kind", "list", b"list", "real", b"real", "table", b"table", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "integer", b"integer", "kind", b"kind", "list", b"list", "real", b"real", "table", b"table", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["flag", "integer", "real", "text", "list", "table"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-global___Value = Value
+Global___Value: _TypeAlias = Value  # noqa: Y015

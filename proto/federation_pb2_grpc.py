@@ -5,7 +5,7 @@ import warnings
 
 from fedstride.proto import federation_pb2 as fedstride_dot_proto_dot_federation__pb2
 
-GRPC_GENERATED_VERSION = '1.70.0'
+GRPC_GENERATED_VERSION = '1.75.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 

@@ -3,108 +3,92 @@
 isort:skip_file
 """
 
-import abc
-import collections.abc
-import fedstride.proto.federation_pb2
-import grpc
-import grpc.aio
-import typing
+from collections import abc as _abc
+from fedstride.proto import federation_pb2 as _federation_pb2
+from grpc import aio as _aio
+import abc as _abc_1
+import grpc as _grpc
+import sys
+import typing as _typing
 
-_T = typing.TypeVar("_T")
+if sys.version_info >= (3, 11):
+    from typing import Self as _Self
+else:
+    from typing_extensions import Self as _Self
 
-class _MaybeAsyncIterator(collections.abc.AsyncIterator[_T], collections.abc.Iterator[_T], metaclass=abc.ABCMeta): ...
+_T = _typing.TypeVar("_T")
 
-class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type: ignore[misc, type-arg]
+class _MaybeAsyncIterator(_abc.AsyncIterator[_T], _abc.Iterator[_T], metaclass=_abc_1.ABCMeta): ...
+
+class _ServicerContext(_grpc.ServicerContext, _aio.ServicerContext):  # type: ignore[misc, type-arg]
     ...
+
+GRPC_GENERATED_VERSION: str
+GRPC_VERSION: str
 
 class FederationStub:
     """Every call is made by a worker over mutual TLS. The certificate alone says who is calling."""
 
-    def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
-    Enrol: grpc.UnaryUnaryMultiCallable[
-        fedstride.proto.federation_pb2.EnrolRequest,
-        fedstride.proto.federation_pb2.Certificate,
-    ]
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> FederationAsyncStub: ...
+    Enrol: _grpc.UnaryUnaryMultiCallable[_federation_pb2.EnrolRequest, _federation_pb2.Certificate]
     """Trades an invitation's credential, which may call nothing else, for a worker's certificate."""
-
-    Attend: grpc.StreamStreamMultiCallable[
-        fedstride.proto.federation_pb2.Heartbeat,
-        fedstride.proto.federation_pb2.Directive,
-    ]
+    Attend: _grpc.StreamStreamMultiCallable[_federation_pb2.Heartbeat, _federation_pb2.Directive]
     """Open for as long as the worker is: heartbeats go up, work comes down."""
-
-    Download: grpc.UnaryStreamMultiCallable[
-        fedstride.proto.federation_pb2.DownloadRequest,
-        fedstride.proto.federation_pb2.DownloadPart,
-    ]
+    Download: _grpc.UnaryStreamMultiCallable[_federation_pb2.DownloadRequest, _federation_pb2.DownloadPart]
     """Bytes that the caller's assignment names, from an offset."""
-
-    Upload: grpc.StreamStreamMultiCallable[
-        fedstride.proto.federation_pb2.UploadPart,
-        fedstride.proto.federation_pb2.UploadReply,
-    ]
+    Upload: _grpc.StreamStreamMultiCallable[_federation_pb2.UploadPart, _federation_pb2.UploadReply]
     """A first part, then (once granted) any chunks and their closing; answered with a verdict."""
 
-class FederationAsyncStub:
+@_typing.type_check_only
+class FederationAsyncStub(FederationStub):
     """Every call is made by a worker over mutual TLS. The certificate alone says who is calling."""
 
-    Enrol: grpc.aio.UnaryUnaryMultiCallable[
-        fedstride.proto.federation_pb2.EnrolRequest,
-        fedstride.proto.federation_pb2.Certificate,
-    ]
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Enrol: _aio.UnaryUnaryMultiCallable[_federation_pb2.EnrolRequest, _federation_pb2.Certificate]  # type: ignore[assignment]
     """Trades an invitation's credential, which may call nothing else, for a worker's certificate."""
-
-    Attend: grpc.aio.StreamStreamMultiCallable[
-        fedstride.proto.federation_pb2.Heartbeat,
-        fedstride.proto.federation_pb2.Directive,
-    ]
+    Attend: _aio.StreamStreamMultiCallable[_federation_pb2.Heartbeat, _federation_pb2.Directive]  # type: ignore[assignment]
     """Open for as long as the worker is: heartbeats go up, work comes down."""
-
-    Download: grpc.aio.UnaryStreamMultiCallable[
-        fedstride.proto.federation_pb2.DownloadRequest,
-        fedstride.proto.federation_pb2.DownloadPart,
-    ]
+    Download: _aio.UnaryStreamMultiCallable[_federation_pb2.DownloadRequest, _federation_pb2.DownloadPart]  # type: ignore[assignment]
     """Bytes that the caller's assignment names, from an offset."""
-
-    Upload: grpc.aio.StreamStreamMultiCallable[
-        fedstride.proto.federation_pb2.UploadPart,
-        fedstride.proto.federation_pb2.UploadReply,
-    ]
+    Upload: _aio.StreamStreamMultiCallable[_federation_pb2.UploadPart, _federation_pb2.UploadReply]  # type: ignore[assignment]
     """A first part, then (once granted) any chunks and their closing; answered with a verdict."""
 
-class FederationServicer(metaclass=abc.ABCMeta):
+class FederationServicer(metaclass=_abc_1.ABCMeta):
     """Every call is made by a worker over mutual TLS. The certificate alone says who is calling."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def Enrol(
         self,
-        request: fedstride.proto.federation_pb2.EnrolRequest,
+        request: _federation_pb2.EnrolRequest,
         context: _ServicerContext,
-    ) -> typing.Union[fedstride.proto.federation_pb2.Certificate, collections.abc.Awaitable[fedstride.proto.federation_pb2.Certificate]]:
+    ) -> _typing.Union[_federation_pb2.Certificate, _abc.Awaitable[_federation_pb2.Certificate]]:
         """Trades an invitation's credential, which may call nothing else, for a worker's certificate."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def Attend(
         self,
-        request_iterator: _MaybeAsyncIterator[fedstride.proto.federation_pb2.Heartbeat],
+        request_iterator: _MaybeAsyncIterator[_federation_pb2.Heartbeat],
         context: _ServicerContext,
-    ) -> typing.Union[collections.abc.Iterator[fedstride.proto.federation_pb2.Directive], collections.abc.AsyncIterator[fedstride.proto.federation_pb2.Directive]]:
+    ) -> _typing.Union[_abc.Iterator[_federation_pb2.Directive], _abc.AsyncIterator[_federation_pb2.Directive]]:
         """Open for as long as the worker is: heartbeats go up, work comes down."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def Download(
         self,
-        request: fedstride.proto.federation_pb2.DownloadRequest,
+        request: _federation_pb2.DownloadRequest,
         context: _ServicerContext,
-    ) -> typing.Union[collections.abc.Iterator[fedstride.proto.federation_pb2.DownloadPart], collections.abc.AsyncIterator[fedstride.proto.federation_pb2.DownloadPart]]:
+    ) -> _typing.Union[_abc.Iterator[_federation_pb2.DownloadPart], _abc.AsyncIterator[_federation_pb2.DownloadPart]]:
         """Bytes that the caller's assignment names, from an offset."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def Upload(
         self,
-        request_iterator: _MaybeAsyncIterator[fedstride.proto.federation_pb2.UploadPart],
+        request_iterator: _MaybeAsyncIterator[_federation_pb2.UploadPart],
         context: _ServicerContext,
-    ) -> typing.Union[collections.abc.Iterator[fedstride.proto.federation_pb2.UploadReply], collections.abc.AsyncIterator[fedstride.proto.federation_pb2.UploadReply]]:
+    ) -> _typing.Union[_abc.Iterator[_federation_pb2.UploadReply], _abc.AsyncIterator[_federation_pb2.UploadReply]]:
         """A first part, then (once granted) any chunks and their closing; answered with a verdict."""
 
-def add_FederationServicer_to_server(servicer: FederationServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
+def add_FederationServicer_to_server(servicer: FederationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -6,7 +6,7 @@ the last global equals the first. The time to round 1 includes making the certif
 
 import json
 import sys
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
@@ -37,7 +37,7 @@ def _write_certificate(folder: Path, name: str) -> None:
     """Self-signed: each side takes the other's certificate as its root."""
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    now = datetime.now(timezone.utc)
+    now = datetime.now(UTC)
     certificate = (
         x509.CertificateBuilder()
         .subject_name(subject)

@@ -53,7 +53,7 @@ async def attend(credential: Credential) -> None:
 async def beat(stream: Any, ended: asyncio.Event) -> None:
     while not ended.is_set():
         await stream.write(pb.Heartbeat(ready=True, features=WORKER_FEATURES))
-        with suppress(asyncio.TimeoutError):
+        with suppress(TimeoutError):
             await asyncio.wait_for(ended.wait(), DEFAULT_LEASE / BEATS_PER_LEASE)
     await stream.write(pb.Heartbeat(dismissed=True))
     await stream.done_writing()

@@ -23,7 +23,8 @@ class FedAvgM(Algorithm):
         move, velocity = block.mean - block.start, block.kept["velocity"]
         velocity[:] = self.momentum * velocity + move
         step = move + self.momentum * velocity if self.nesterov else velocity
-        return block.start + self.lr * step
+        moved: Array = block.start + self.lr * step
+        return moved
 
 
 @dataclass
@@ -41,8 +42,9 @@ class FedAdam(Algorithm):
         velocity, variance = block.kept["velocity"], block.kept["variance"]
         velocity += (1 - self.momentum) * (move - velocity)
         variance += (1 - self.beta2) * self._pull(move * move, variance)
-        step: Array = velocity / (np.sqrt(variance) + self.tau)
-        return block.start + self.lr * step
+        step = velocity / (np.sqrt(variance) + self.tau)
+        moved: Array = block.start + self.lr * step
+        return moved
 
     def _pull(self, square: Array, variance: Array) -> Array:
         return square - variance
@@ -65,7 +67,8 @@ class FedACG(Algorithm):
     def combine(self, block: Block) -> Array:
         velocity = block.kept["velocity"]
         velocity[:] = self.momentum * velocity + (block.mean - block.start)
-        return block.mean + self.momentum * velocity
+        ahead: Array = block.mean + self.momentum * velocity
+        return ahead
 
 
 @dataclass
@@ -81,8 +84,8 @@ class Scaffold(Algorithm):
             gradient = (block.start - update) / (site.steps * closing.local_lr)
             total += site.examples * np.where(update == block.start, 0, gradient - control)
         control[:] = total / closing.federation_examples
-        move: Array = block.mean - block.start
-        return block.start + self.lr * move
+        moved: Array = block.start + self.lr * (block.mean - block.start)
+        return moved
 
 
 BUILT_IN: dict[str, Callable[..., Algorithm]] = {

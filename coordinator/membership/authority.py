@@ -2,7 +2,7 @@
 
 import secrets
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -20,8 +20,8 @@ from fedstride.common.transport.credentials import SigningKey, key_to_pem, new_k
 
 WORKER_LIFETIME = timedelta(days=90)
 # Only the coordinator's clock judges anything, so a worker's may be as wrong as it likes.
-_LONG_AGO = datetime(1969, 1, 1, tzinfo=timezone.utc)
-_NEVER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=timezone.utc)
+_LONG_AGO = datetime(1969, 1, 1, tzinfo=UTC)
+_NEVER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
 
 
 class Authority(BaseModel):
@@ -100,7 +100,7 @@ class Authority(BaseModel):
         return key_to_pem(key), self._sign(builder, ExtendedKeyUsageOID.SERVER_AUTH)
 
     def certify_worker(self, subject: str, key: CertificatePublicKeyTypes) -> str:
-        until = datetime.now(timezone.utc) + WORKER_LIFETIME
+        until = datetime.now(UTC) + WORKER_LIFETIME
         return self._sign(self._leaf(subject, key, until), ExtendedKeyUsageOID.CLIENT_AUTH)
 
     def certify_invitation(self, subject: str, key: CertificatePublicKeyTypes) -> str:
@@ -152,7 +152,7 @@ def _problem(chain: list[x509.Certificate], key: SigningKey) -> str | None:
         public = certificate.public_key()
         if isinstance(public, rsa.RSAPublicKey) and public.key_size < 2048:
             return f"{subject} has an RSA key of under 2048 bits"
-        now = datetime.now(timezone.utc)
+        now = datetime.now(UTC)
         if not certificate.not_valid_before_utc <= now <= certificate.not_valid_after_utc:
             return f"{subject} has expired or is not valid yet, by this host's clock"
         try:

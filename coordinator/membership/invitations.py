@@ -2,7 +2,7 @@
 
 import socket
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 
 from pydantic import BaseModel
 
@@ -35,7 +35,7 @@ def open_authority(state: CoordinatorFolder, own: Authority | None = None) -> Au
         if held and own:
             own.server_name = held.server_name
         authority = own or held or Authority.new()
-        if authority.expiry < datetime.now(timezone.utc):
+        if authority.expiry < datetime.now(UTC):
             raise FedstrideError(
                 f"The authority in {state.path} expired on {authority.expiry:%Y-%m-%d}, so no "
                 "worker could connect. Start the coordinator with a new --authority-cert."

@@ -5,7 +5,7 @@ import errno
 import resource
 import socket
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -97,7 +97,7 @@ class Service:
             await checked.wait()
             while True:
                 changed.clear()
-                if datetime.now(timezone.utc) >= renewal_due:
+                if datetime.now(UTC) >= renewal_due:
                     renewal = self._certify(caller, caller.certificate.public_key())
                     renewed = x509.load_pem_x509_certificate(renewal.chain)
                     renewal_due = self._authority.renewal_due(renewed)

@@ -17,8 +17,8 @@ LEFT_OUT = {
     # Screens, terminals and Python's own tooling.
     *("_tkinter", "idlelib", "tkinter", "turtle", "turtledemo"),
     *("_curses", "_curses_panel", "curses", "readline"),
-    *("antigravity", "distutils", "ensurepip", "lib2to3", "pydoc_data", "test", "this", "venv"),
-    *("_dbm", "_gdbm", "nis"),
+    *("antigravity", "ensurepip", "pydoc_data", "test", "this", "venv"),
+    *("_dbm", "_gdbm"),
 }
 TORCH_BALLAST = ("torch/bin/", "torch/include/", "torch/share/", "torch/test/")
 TORCH_FIXTURES = (
@@ -36,7 +36,7 @@ def standard_library():
 
 
 def whole(package):
-    unwanted = {"__main__", "_pyinstaller", "conftest", "distutils", "f2py", "test", "tests"}
+    unwanted = {"__main__", "_pyinstaller", "conftest", "f2py", "test", "tests"}
     return collect_submodules(package, lambda name: unwanted.isdisjoint(name.split(".")))
 
 
@@ -62,7 +62,7 @@ analysis = Analysis(
         *collect_data_files("chardet"),
         *(file for name in ["fedstride.tasks", *EXTRAS] for file in collect_data_files(name)),
     ],
-    excludes=[*(LEFT_OUT - {"distutils"}), "fedstride.coordinator"],
+    excludes=[*LEFT_OUT, "fedstride.coordinator"],
 )
 executable = EXE(PYZ(analysis.pure), analysis.scripts, exclude_binaries=True, name="fedstride")
 COLLECT(

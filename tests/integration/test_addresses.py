@@ -1,7 +1,7 @@
 """Reaching the coordinator, by any kind of address and under an organisation's own authority."""
 
 import socket
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from cryptography import x509
@@ -56,7 +56,7 @@ def test_the_health_check(fed):
 
 def certify(name, key, issuer=None, issuer_key=None, *, ca=True, from_day=-1):
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    start = datetime.now(timezone.utc) + timedelta(days=from_day)
+    start = datetime.now(UTC) + timedelta(days=from_day)
     return (
         x509.CertificateBuilder(subject_name=subject, public_key=key.public_key())
         .issuer_name(issuer.subject if issuer else subject)

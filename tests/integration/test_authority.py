@@ -1,6 +1,6 @@
 """An organisation's authority is refused at the start if it would bar every worker."""
 
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from cryptography import x509
@@ -21,7 +21,7 @@ NO_HANDSHAKE = "no worker could connect"
 def write_chain(folder, *extensions, key=None, path_length=None, from_day=-1):
     """A root, and under it an intermediate that has the `extensions`."""
     root_key, key, chain = new_key(), key or new_key(), b""
-    start = datetime.now(timezone.utc) + timedelta(days=from_day)
+    start = datetime.now(UTC) + timedelta(days=from_day)
     for name, own, length, more in (
         ("CN=FL", key, 0, extensions),
         ("CN=Root", root_key, path_length, ()),

@@ -3,7 +3,7 @@
 import json
 import shutil
 import stat
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 
 import grpc
 import pytest
@@ -168,7 +168,7 @@ def test_certificates_renew_before_they_expire(fed):
     coordinator, worker = fed.coordinator(setup=brief), fed.worker("site-0")
     worker.says("enrolled")
     first = x509.load_pem_x509_certificate(credential_of(fed, "site-0").chain.encode())
-    fed.until(lambda: datetime.now(timezone.utc) > first.not_valid_after_utc + timedelta(seconds=1))
+    fed.until(lambda: datetime.now(UTC) > first.not_valid_after_utc + timedelta(seconds=1))
     coordinator.kill()
     for process in (fed.coordinator(), fed.worker("site-1"), worker):
         process.succeeds()

@@ -4,7 +4,7 @@ import secrets
 import socket
 import ssl
 import time
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import grpc
@@ -127,7 +127,7 @@ def _handshake(connection: socket.socket, credential: Credential) -> Cause | Non
     except ssl.SSLCertVerificationError as error:
         if error.verify_code in (_NOT_YET_VALID, _EXPIRED):
             return Cause(
-                f"by this host's clock, which says {datetime.now(timezone.utc):%Y-%m-%d}, the "
+                f"by this host's clock, which says {datetime.now(UTC):%Y-%m-%d}, the "
                 f"authority's {error.verify_message}; set the clock if that is wrong"
             )
         return Cause(
@@ -141,7 +141,7 @@ def _handshake(connection: socket.socket, credential: Credential) -> Cause | Non
 
 def _own_certificate(credential: Credential) -> Cause:
     until = x509.load_pem_x509_certificate(credential.chain.encode()).not_valid_after_utc
-    if until < datetime.now(timezone.utc):
+    if until < datetime.now(UTC):
         return Cause(
             f"this worker's certificate expired on {until:%Y-%m-%d}; pass a new --invite",
             is_credential=True,

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 SKETCH = "sketch"
 """The name of the sum that sites send, and of the array that brings its mean back."""
 RANK = 16
+HEAD = 3
+"""A layer's first numbers: a 1 if it is sketched, a 1 if it has an alignment, and that."""
 TRAFFIC = 0.14
 """The most that a sketch adds to a plain update's bytes, unless it has at most SMALL numbers."""
 SMALL = 512
@@ -17,7 +19,7 @@ def largest_rank(width: int) -> int:
 
 def sketch_size(width: int, rank: int) -> int:
     """The numbers in the sketch of a layer whose inputs are `width` numbers wide."""
-    return 1 + (width + rank) * rank if rank else 0
+    return HEAD + (width + rank) * rank if rank else 0
 
 
 def room_for_sketches(shapes: Iterable[tuple[int, ...]], update_bytes: int) -> int:

@@ -6,6 +6,8 @@
 P comes from the last round's sketch of all sites' inputs, so it is the same at every site.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 
@@ -14,40 +16,25 @@ from fedstride.common.sketches import SKETCH
 from fedstride.worker.preconditioning.layers import find_layers
 from fedstride.worker.preconditioning.preconditioner import Preconditioner
 from fedstride.worker.preconditioning.recorder import Recorder
-from fedstride.worker.preconditioning.sketch import LayerSketch, parts, ranks_within, spectra
+from fedstride.worker.preconditioning.sketch import open_sketches
 from fedstride.worker.stride import Stride, beta_for
-from fedstride.worker.training.hooks import groups_of
 
 
 class Preconditioned(Algorithm):
     """Sketches this round's inputs, and preconditions by the last round's sketch."""
 
+    anchored = True
+
     def begin(self, local: LocalRound) -> None:
         own = local.sums.get(SKETCH, torch.zeros(0, device="cpu"))
-        mean = local.arrays.get(SKETCH)
-        if mean is None or len(mean) != len(own):  # none yet, or the job has changed
-            mean = own.half()
         layers = find_layers(local.model, local.parameters) if len(own) else []
-        ranks = ranks_within(len(own), [layer.width for layer in layers])
-        layers = [layer for layer, rank in zip(layers, ranks, strict=True) if rank]
-        shapes = tuple(zip((layer.width for layer in layers), filter(None, ranks), strict=True))
-        known = dict(zip(layers, spectra(mean.numpy().tobytes(), shapes), strict=True))
-        self._sketches = {
-            layer: LayerSketch(known[layer].basis, layer.weight.device, part)
-            for layer, part in zip(layers, parts(own, shapes), strict=True)
-        }
+        spectra, self._sketches = open_sketches(layers, own, local.arrays.get(SKETCH))
         self._recorder = Recorder(self._sketches, local.steps)
         local.cleanup.callback(self._recorder.close)
-        stepped = {id(each) for group in groups_of(local.optimizer) for each in group["params"]}
-        if isinstance(local.optimizer, torch.optim.LBFGS):  # its line search needs true gradients
-            stepped.clear()
-        self._preconditioner = Preconditioner(
-            {
-                layer: spectrum
-                for layer, spectrum in known.items()
-                if spectrum.shares.any() and layer.moves_freely(stepped)
-            }
-        )
+        self._preconditioner = Preconditioner(spectra, local.optimizer)
+        if local.anchor:
+            anchors = dict(zip(map(id, local.parameters), local.anchor, strict=True))
+            self._preconditioner.note_move(lambda parameter: anchors[id(parameter)])
 
     def before_step(self, local: LocalRound) -> None:
         self._preconditioner.apply()
@@ -57,8 +44,8 @@ class Preconditioned(Algorithm):
         self._recorder.next_step()
 
     def finish(self, local: LocalRound) -> None:
-        for sketch in self._sketches.values():
-            sketch.write()
+        for layer, sketch in self._sketches.items():
+            sketch.write(self._preconditioner.alignment(layer))
 
 
 class StridePlus(Preconditioned, Stride):
@@ -72,16 +59,22 @@ class StridePlus(Preconditioned, Stride):
     """The anchor takes the place of Adam's first moment. The second is kept across rounds."""
 
     def __init__(self, momentum: float, precondition: bool) -> None:
-        Stride.__init__(self, momentum)  # the coordinator decides on sketches
+        Stride.__init__(self, momentum)
+        self.anchored |= precondition
 
     def begin(self, local: LocalRound) -> None:
         super().begin(local)
-        cooled = self.first_pace * (1 + (local.number - 1) / self.cooling) ** -0.5
-        cooled = max(cooled, 1 - self.momentum)  # below that, it would fall behind FedAvg
-        local.pace = float(np.interp(local.numbers.get("alignment", 0), self.aligned, (cooled, 1)))
+        local.pace = self._pace(local.number, local.numbers)
         if self.adam_betas and isinstance(local.optimizer, (torch.optim.Adam, torch.optim.AdamW)):
             local.betas = self.adam_betas
             # Not at a site that is seldom chosen, since a simulation would store thousands.
             local.keeps_optimizer = local.gap == 1 or local.number == 1
         if local.anchor and (momentum := local.numbers.get("momentum")):
             self.set_anchors(local.anchor, beta_for(momentum / local.gap, local.steps))
+
+    def _pace(self, number: int, numbers: Mapping[str, float]) -> float:
+        cooled = self.first_pace * (1 + (number - 1) / self.cooling) ** -0.5
+        # Momentum makes up for a low pace, so it is raised again when the momentum has restarted.
+        without_momentum = 1 - numbers.get("momentum", 0.0) - numbers.get("ahead", 0.0)
+        least = max(cooled, 1 - self.momentum, self.first_pace * without_momentum)
+        return float(np.interp(numbers.get("alignment", 0.0), self.aligned, (least, 1)))

@@ -109,9 +109,11 @@ def _under(title: str, optimizer: str, rate: float) -> Setting:
     return Setting(title, "ClothesUnder", options, _TEN, _STEPS, 30, rate, module="untuned_tasks")
 
 
-def _table(title: str, rate: float) -> Setting:
+def _table(title: str, rate: float, task: str = "") -> Setting:
     sites, steps = {"count": 6}, {"steps": 10, "batch_size": 32}
-    return Setting(title, title, {"sites": 6}, sites, steps, 30, rate, "loss", "untuned_tasks")
+    return Setting(
+        title, task or title, {"sites": 6}, sites, steps, 30, rate, "loss", "untuned_tasks"
+    )
 
 
 UNTUNED = {
@@ -124,5 +126,10 @@ UNTUNED = {
     "transformer": (DESIGN["transformer"], -3.1),
     "regression": (_table("Regression", 0.1), -0.55),
     "table": (_table("Table", 0.05), -0.67),
+    "factor": (_table("One factor", 0.1, "Factor"), -0.67),
+    "factor-adam": (_table("One factor, Adam", 0.003, "FactorUnderAdam"), -0.67),
+    "factor-decay": (_table("One factor, weight decay", 0.1, "FactorUnderDecay"), -0.67),
+    "words": (_table("Embedding", 1.6, "Words"), -0.685),
+    "line": (_table("Linear model", 0.002, "Line"), -0.9),
 }
 """The tasks of the never-worse study, each with a score a little above any constant guess's."""

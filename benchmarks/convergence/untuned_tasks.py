@@ -26,6 +26,11 @@ class ClothesUnder(Clothes):
         return OPTIMIZERS[self.kind](parameters, lr, fused=True)
 
 
+def _generator(site: int, part: str) -> torch.Generator:
+    seed = 1000 * (1 + ("train", "validation", "test").index(part)) + site
+    return torch.Generator().manual_seed(seed)
+
+
 @cache
 def population(site: int, part: str) -> tuple[Tensor, Tensor]:
     """A site's synthetic rows, and a noisy outcome whose variance is about 0.6.
@@ -34,9 +39,7 @@ def population(site: int, part: str) -> tuple[Tensor, Tensor]:
     the numbers' means and in their mix of categories, but not in how the outcome follows from them.
     """
     law, place = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1 + site)
-    draw = torch.Generator().manual_seed(
-        1000 * (1 + ("train", "validation", "test").index(part)) + site
-    )
+    draw = _generator(site, part)
     causes = torch.randn(SITE_ROWS, NUMBERS, generator=draw)
     causes += 0.5 * torch.randn(NUMBERS, generator=place)
     numbers = causes @ torch.randn(NUMBERS, NUMBERS, generator=law) / NUMBERS**0.5
@@ -83,3 +86,50 @@ class Table(Regression):
         rows, outcome = population(site, part)
         numbers = (rows[:, :NUMBERS] + 1) * torch.logspace(-1, 1, NUMBERS).roll(NUMBERS // 2)
         return torch.cat([numbers, rows[:, NUMBERS:]], 1), (outcome > 0).long()
+
+
+class Factor(Table):
+    """A hundred columns that share one factor, which alone decides the label. Sites are alike."""
+
+    def examples(self, site: int, part: str) -> tuple[Tensor, Tensor]:
+        draw = _generator(site, part)
+        factor = torch.randn(SITE_ROWS, 1, generator=draw)
+        rows = 0.8 * factor + 0.6 * torch.randn(SITE_ROWS, 100, generator=draw)
+        return rows, (factor[:, 0] + 0.3 * torch.randn(SITE_ROWS, generator=draw) > 0).long()
+
+    def model(self) -> nn.Module:
+        return nn.Sequential(nn.Linear(100, 32), nn.ReLU(), nn.Linear(32, 2))
+
+
+class FactorUnderAdam(Factor):
+    def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+        return torch.optim.Adam(parameters, lr, fused=True)
+
+
+class FactorUnderDecay(Factor):
+    def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+        return torch.optim.SGD(parameters, lr, weight_decay=0.1, fused=True)
+
+
+class Words(Table):
+    """Bags of ten words. The model is one embedding, so nothing is preconditioned."""
+
+    def examples(self, site: int, part: str) -> tuple[Tensor, Tensor]:
+        meanings = torch.randn(2000, generator=torch.Generator().manual_seed(0))
+        bags = torch.randint(2000, (SITE_ROWS, 10), generator=_generator(site, part))
+        return bags, (meanings[bags].sum(1) > 0).long()
+
+    def model(self) -> nn.Module:
+        return nn.EmbeddingBag.from_pretrained(torch.zeros(2000, 2), freeze=False, mode="sum")
+
+
+class Line(Regression):
+    """A linear model of three columns, whose scales run from 0.3 to 10, off centre."""
+
+    def examples(self, site: int, part: str) -> tuple[Tensor, Tensor]:
+        causes = torch.randn(SITE_ROWS, 4, generator=_generator(site, part))
+        causes[:, 0] += (site - 2.5) / 5
+        return (causes[:, :3] + 1) * torch.tensor([10, 1, 0.3]), causes.sum(1) / 2
+
+    def model(self) -> nn.Module:
+        return nn.Linear(3, 1)

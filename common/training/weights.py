@@ -200,12 +200,12 @@ def size_observers(model: nn.Module) -> None:
     """
     layer: Any
     for layer in model.modules():
-        quantiser: Any = layer._modules.get("weight_fake_quant")
+        quantiser: Any = dict(layer.named_children()).get("weight_fake_quant")
         observer = getattr(quantiser, "activation_post_process", None)
         if (lowest := getattr(observer, "min_val", None)) is None or lowest.numel():
             continue
         weight = layer.weight
-        if norm := layer._modules.get("bn"):  # a fused layer folds it into the weight
+        if norm := dict(layer.named_children()).get("bn"):  # a fused layer folds it into the weight
             factor = norm.weight / (norm.running_var + norm.eps).sqrt()
             weight = weight * factor.reshape(-1, *[1] * (weight.ndim - 1))
         observes, quantises = bool(quantiser.observer_enabled), bool(quantiser.fake_quant_enabled)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fedstride.worker.training.hooks import AlgorithmHooks, undo
+from fedstride.worker.training.hooks import AlgorithmHooks, Changes, undo
 
 
 class StepHooks:
@@ -16,6 +16,7 @@ class StepHooks:
         self.optimizer = _innermost(optimizer)
         self.taken = 0
         """Steps since `begin`."""
+        self._changes: Changes = []
         self._is_stepping = False  # a subclass that calls super().step() fires each hook twice
 
     @contextmanager

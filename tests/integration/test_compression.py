@@ -14,7 +14,7 @@ from tests.support.reference import sketch_bytes
 from tests.support.tasks import UNTOUCHED, Menagerie, bits
 
 # Net's layers have 5 and 9 inputs with their biases, and sketches of rank 2 and 4.
-SKETCH_UP, SKETCH_DOWN = sketch_bytes((1 + (5 + 2) * 2) + (1 + (9 + 4) * 4))
+SKETCH_UP, SKETCH_DOWN = sketch_bytes((3 + (5 + 2) * 2) + (3 + (9 + 4) * 4))
 
 
 class Channel:

@@ -37,7 +37,7 @@ def test_every_kind_of_tensor_comes_back_as_it_went_out(fed):
     # The frozen tensor differs at each site, so each needs it, but only once.
     first, second, third = fed.lines()
     # Updates have room to sketch three matrices. Tied layers leave it empty, so none comes back.
-    up, _ = sketch_bytes(15 + 15 + 13)
+    up, _ = sketch_bytes(17 + 17 + 15)
     assert first["bytes_down"] - 3 * 16 == second["bytes_down"] == third["bytes_up"] - 3 * up
 
 

@@ -23,7 +23,7 @@ from tests.support.skewed import RATE, ROUNDS, STEPS, by_definition, error, fill
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LAST_MEAN = {"average": False}
-MODEL, SKETCH = 4 * 12, 2 * (1 + 9 * 3)  # bytes
+MODEL, SKETCH = 4 * 12, 2 * (3 + 9 * 3)  # bytes
 
 
 def assert_as_defined(weight, bias, sites=1, tolerance=2e-3):
@@ -174,6 +174,7 @@ def under_hugging_face(layer, options):
 
     (model := Model()).layer = layer
     arguments = transformers.TrainingArguments(
+        num_train_epochs=ROUNDS,
         per_device_train_batch_size=1,
         optim="sgd",
         learning_rate=RATE,

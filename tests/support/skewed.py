@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 
 import fedstride
 
-ROUNDS, STEPS, RATE, WIDTH, RANK = 3, 2, 0.05, 6, 3
+ROUNDS, STEPS, RATE, WIDTH, RANK = 4, 2, 0.05, 6, 3
 
 
 def rows(index):
@@ -50,11 +50,16 @@ def by_definition(sites=1, *, precondition=True):
     moments = np.mean([x.T @ x / (x * x).sum() for x, _ in data], axis=0)
     basis = np.random.RandomState(0).standard_normal((WIDTH, RANK))
     history, shrink, gain, alignment = [np.full((2, WIDTH), 0.1)] * 2, np.eye(WIDTH), 1, 0
+    plain = 0
     for age in range(ROUNDS):
         anchor, start = history[-2:]
         momentum = age / (age + 4)
         pace = np.interp(alignment, [0.25, 0.6], [0.5 / np.sqrt(1 + age / 10), 1])
-        updates = [_train(start, anchor, *each, shrink, gain, pace, momentum) for each in data]
+        method = shrink, gain, plain, pace, momentum
+        updates, agreements = zip(
+            *(_train(start, anchor, *each, *method) for each in data), strict=True
+        )
+        plain = np.interp(np.mean(agreements), [0.5, 0.8], [0, 1])
         history.append(np.mean(updates, axis=0))
         last, added = start - anchor, history[-1] - start - momentum * (start - anchor)
         cosine = age and np.vdot(added, last) / np.linalg.norm(added) / np.linalg.norm(last)
@@ -75,12 +80,16 @@ def _preconditioner(approximation):
     return np.eye(WIDTH) - vectors @ np.diag(1 - f) @ vectors.T, 1 / (f @ shares + rest)
 
 
-def _train(w, anchor, x, y, shrink, gain, pace, momentum):
-    before = after = 0
+def _train(start, anchor, x, y, shrink, gain, plain, pace, momentum):
+    """A site's update, and the cosine of its descent with the last move, along what is shrunk."""
+    w, before, after, descent = start, 0, 0, 0
     for _ in range(STEPS):
         gradient = (w @ x.T - y.T) @ x / len(x)
         before += np.vdot(gradient, gradient)
         after += np.vdot(gradient, gradient @ shrink)
-        v = w - RATE * pace * min(gain, before / after) * gradient @ shrink
+        shrunk, descent = min(gain, before / after) * gradient @ shrink, descent - gradient
+        v = w - RATE * pace * (plain * gradient + (1 - plain) * shrunk)
         w = anchor + (1 + momentum) ** (1 / STEPS) * (v - anchor)
-    return w
+    both = np.stack([descent, start - anchor])
+    products = np.einsum("aij,jk,bik->ab", both, np.eye(WIDTH) - shrink, both)
+    return w, products[0, 1] and products[0, 1] / np.sqrt(products[0, 0] * products[1, 1])

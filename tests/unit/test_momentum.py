@@ -59,7 +59,12 @@ def test_a_workers_round_by_hand(gap):
     [(1, 0, 0.5), (31, 0.25, 0.25), (31, 0.425, 0.625), (31, 0.9, 1), (1000, -1, 0.15)],
 )
 def test_the_pace_cools_unless_the_gradients_keep_pointing_on(number, alignment, pace):
-    assert one_step(number, 0, -1, {"alignment": alignment}, 0, None) == pytest.approx(pace)
+    numbers = {"alignment": alignment, "momentum": 0.85}
+    assert one_step(number, 0, -1, numbers, 0, None) == pytest.approx(pace)
+
+
+def test_the_pace_rises_again_after_a_restart():
+    assert one_step(1000, 0, -1, {"momentum": 0.1, "ahead": 0.1}, 0, None) == pytest.approx(0.4)
 
 
 def test_the_momentum_ramps_up_to_the_jobs():
@@ -112,7 +117,7 @@ def speed(present):
     """The move a round in the end, on a slope of 1. `present(dice, number)` says who takes part."""
     dice, coordinator, held, history = np.random.default_rng(0), Coordinator(), {}, [0.0]
     for number in range(1, 200):
-        updates, numbers = [], {"momentum": coordinator.numbers.get("momentum", 0)}
+        updates, numbers = [], coordinator.numbers | {"alignment": 0}
         for index in present(dice, number):
             last, anchor = held.get(index, (number, None))
             held[index] = number, history[-1]

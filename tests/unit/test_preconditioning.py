@@ -18,6 +18,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+def edited(module, **attributes):
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module
+
+
 def layers_of(model):
     return find_layers(model, [each for each in model.parameters() if each.requires_grad])
 
@@ -30,6 +36,8 @@ def layers_of(model):
         (nn.Conv1d(2, 3, 3, stride=2, padding=1), [2, 9]),
         (nn.Conv2d(2, 3, (3, 2), dilation=(2, 1), padding=2, padding_mode="reflect"), [2, 2, 5, 4]),
         (nn.Conv2d(2, 3, 3, padding="same", padding_mode="circular"), [1, 2, 4, 4]),
+        (edited(nn.Conv2d(2, 3, 3), stride=2, dilation=(2, 2), padding=(2, 1)), [1, 2, 3, 4]),
+        (edited(nn.Conv1d(2, 3, 3), weight=nn.Parameter(torch.ones(3, 2, 2))), [1, 2, 4]),
         (nn.Conv3d(1, 2, 2, stride=(1, 2, 1), bias=False), [2, 1, 3, 4, 3]),
     ],
 )
@@ -80,15 +88,15 @@ def test_a_masked_weight_or_one_of_another_optimiser_is_left_alone():
 
 
 def test_layers_share_the_room_evenly():
-    # Rank r takes 1 + (width + r) * r numbers, and is at most half of the width.
+    # Rank r takes 3 + (width + r) * r numbers, and is at most half of the width.
     assert ranks_within(200, [100, 10, 20]) == [0, 5, 4]
-    assert ranks_within(310, [100, 10, 20]) == [1, 5, 5]
+    assert ranks_within(320, [100, 10, 20]) == [1, 5, 5]
     assert ranks_within(10**6, [100, 10, 1]) == [16, 5, 0]
 
 
 def test_sketches_take_what_the_layers_need_within_a_share_of_the_update():
     shapes = [(10,), (1000, 99)]
-    assert room_for_sketches(shapes, 400_000) == 1 + 116 * 16
+    assert room_for_sketches(shapes, 400_000) == 3 + 116 * 16
     assert room_for_sketches(shapes, 20_000) == 1400  # numbers, of 2 bytes
     assert room_for_sketches(shapes, 100) == 512
     assert room_for_sketches(shapes[:1], 400_000) == 0
@@ -101,8 +109,9 @@ def pooled_spectrum(sites, rank, rounds):
         [known] = spectra(mean.half().numpy().tobytes(), shapes)
         parts = torch.zeros(len(sites), len(mean))
         for rows, part in zip(sites, parts, strict=True):
-            (sketch := LayerSketch(known.basis, rows.device, part)).add(rows)
-            sketch.write()
+            sketch = LayerSketch(known.basis, rows.device, part)
+            sketch.add(*sketch.product(rows))
+            sketch.write(None)
         mean = parts.half().float().mean(0)
     return spectra(mean.half().numpy().tobytes(), shapes)[0]
 
@@ -122,11 +131,13 @@ def test_inputs_of_a_low_rank_or_of_zeros_give_a_whole_basis():
         torch.testing.assert_close(found.basis.T @ found.basis, torch.eye(3))
 
 
-def preconditioned(module, gradients):
+@torch.no_grad()
+def preconditioned(module, gradients, alignment=0, optimizer=None):
     """Its first input holds 0.9 of the energy, and its other the rest."""
     [layer], found = layers_of(module), []
-    spectrum = Spectrum(None, torch.tensor([[1.0], [0.0]]), torch.tensor([0.9]))
-    preconditioner = Preconditioner({layer: spectrum})
+    spectrum = Spectrum(None, torch.tensor([[1.0], [0.0]]), torch.tensor([0.9]), alignment)
+    optimizer = optimizer or torch.optim.SGD(module.parameters())
+    preconditioner = Preconditioner({layer: spectrum}, optimizer)
     for gradient in gradients:
         parts = torch.tensor(gradient).split([each.numel() for each in module.parameters()])
         for parameter, part in zip(module.parameters(), parts, strict=True):
@@ -153,21 +164,68 @@ def test_the_gain_promises_no_more_descent_than_the_rounds_gradients():
     assert found == pytest.approx([0, 1, 1 / 0.28, 0, 0, 1 / 0.28], rel=1e-5)
 
 
-def test_a_few_training_steps_are_recorded_and_nothing_else():
-    class Seen(list):
-        def add(self, rows):
-            self.append(rows.item())
+@pytest.mark.parametrize(("alignment", "expected"), [(0.65, [12, 3.2]), (0.9, [14, 1.4])])
+def test_it_fades_while_the_sites_agree_on_the_strong_direction(alignment, expected):
+    assert preconditioned(nn.Linear(1, 1), [[14.0, 1.4]], alignment) == pytest.approx(expected)
 
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [(torch.optim.SGD, [10 - 7, 5]), (torch.optim.Adam, [10 - 7, 5]), (torch.optim.AdamW, [5, 5])],
+)
+def test_a_weight_decay_that_joins_the_gradient_is_preconditioned_with_it(kind, expected):
+    module = nn.Linear(1, 1)
+    module.weight.data[:], module.bias.data[:] = 14, 0
+    optimizer = kind(module.parameters(), weight_decay=0.5)
+    assert preconditioned(module, [[7.0, 1.4]], 0, optimizer) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_bias_that_cannot_move_is_not_mixed_into_the_weight():
+    module = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD([{"params": module.weight}, {"params": module.bias, "lr": 0}])
+    assert preconditioned(module, [[14.0, 1.0]], 0, optimizer) == [14, 1]
+
+
+def test_a_gradient_that_is_not_finite_leaves_no_trace():
+    found = preconditioned(nn.Linear(1, 1), [[torch.inf, 0.0], [0.0, 1.0]])
+    assert found[2:] == pytest.approx([0, 1])
+
+
+class Seen(list):
+    def product(self, rows):
+        return (rows.view(1)[0].item(),)
+
+    add = list.append
+
+
+def test_a_few_training_steps_are_recorded_and_nothing_else():
     module = nn.Linear(1, 1, bias=False)
     recorder = Recorder({layers_of(module)[0]: (seen := Seen())}, steps=12)
     for step in range(12):
-        module(torch.tensor([float(step)]))
-        copy.deepcopy(module)(torch.ones(1))
-        torch.vmap(module)(torch.ones(2, 1))
-        with torch.no_grad():
-            module(torch.ones(1))
+        module(input=torch.tensor([float(step)])).backward()
+        copy.deepcopy(module)(torch.ones(1)).backward()
+        torch.vmap(module)(torch.ones(1, 1)).backward()
+        module(torch.ones(1))  # as in a validation that forgets no_grad
         recorder.next_step()
     assert seen == [2, 6, 10] and not module._forward_hooks
+
+
+def test_an_activation_in_place_hides_no_step():
+    model = nn.Sequential(nn.Linear(1, 1), nn.ReLU(inplace=True))
+    model[0].bias.requires_grad_(False)
+    Recorder({layers_of(model)[0]: (seen := Seen())}, steps=1)
+    model(torch.full((1, 1, 1), 7.0)).backward()
+    assert seen == [7]
+
+
+def test_a_replaced_forward_with_other_inputs_goes_unsketched():
+    module = nn.Linear(1, 1, bias=False)
+    module.forward = lambda inputs: inputs[:1] @ module.weight
+    sketch = LayerSketch(torch.ones(1, 1), torch.device("cpu"), part := torch.zeros(5))
+    Recorder({layers_of(module)[0]: sketch}, steps=1)
+    module(torch.ones(3)).backward()
+    sketch.write(None)
+    assert not part.any()
 
 
 def test_one_parameter_under_opacus_keeps_every_layer_out():

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from fedstride.common.training.weights import widened
 ROWS = 128  # sampled from a batch
 PRUNED = 0.01  # a weight with a larger share of exact zeros is taken to be masked
 _CONVOLUTIONS = nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward
+_gradient = attrgetter("grad")
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -36,10 +38,13 @@ class Layer:
         own = len(self.weight) if self.is_transposed else math.prod(self.weight.shape[1:])
         return own + (self.bias is not None)
 
+    @cached_property
+    def parameters(self) -> list[Tensor]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
     def moves_freely(self, stepped: Container[int]) -> bool:
         """Whether its columns may be mixed: all are `stepped`, and none seems to be masked."""
-        parameters = [self.weight] if self.bias is None else [self.weight, self.bias]
-        if any(id(each) not in stepped or each._backward_hooks for each in parameters):
+        if any(id(each) not in stepped or each._backward_hooks for each in self.parameters):
             return False
         return bool(self.weight.count_nonzero() >= (1 - PRUNED) * self.weight.numel())
 
@@ -47,11 +52,15 @@ class Layer:
         is_whole = self.bias is None or self.bias.grad is not None
         return is_whole and self.weight.grad is not None and not self.weight.grad.is_sparse
 
-    def gradients(self) -> tuple[Tensor, Tensor | None]:
-        """The weight's, with a row for each output, and the bias's. They may be views or copies."""
-        weight: Any = self.weight.grad
+    def matrices(self, like: Callable[[Tensor], Any]) -> tuple[Tensor, Tensor | None]:
+        """What `like` gives for the weight, with a row for each output, and for the bias."""
+        weight = like(self.weight)
         matrix = weight.T if self.is_transposed else weight.flatten(1)
-        return widened(matrix), None if self.bias is None else widened(cast(Tensor, self.bias.grad))
+        return widened(matrix), None if self.bias is None else widened(like(self.bias))
+
+    def gradients(self) -> tuple[Tensor, Tensor | None]:
+        """They may be views or copies."""
+        return self.matrices(_gradient)
 
     def set_gradients(self, matrix: Tensor, bias: Tensor | None) -> None:
         weight: Any = self.weight.grad
@@ -89,7 +98,7 @@ def find_layers(model: nn.Module, trainable: Sequence[Tensor]) -> list[Layer]:
 
 def _is_plain(module: nn.Module) -> bool:
     """Whether it multiplies its input by its weight. A subclass's own `forward` may do anything."""
-    forward = type(module).forward
+    forward = getattr(type(module), "forward", None)  # TorchScript's classes have none
     if forward in _CONVOLUTIONS:
         return bool(module.groups == 1)
     return forward is nn.Linear.forward or _is_transposed(module)
@@ -102,11 +111,17 @@ def _is_transposed(module: nn.Module) -> bool:
 
 def _patches(convolution: Any, inputs: Tensor) -> Tensor:
     """A view of the padded input, by example, position, channel and place in the kernel."""
-    axes = len(convolution.kernel_size)
-    mode = convolution.padding_mode.replace("zeros", "constant")
-    batch = inputs if inputs.dim() == axes + 2 else inputs[None]
-    grid = nn.functional.pad(batch, convolution._reversed_padding_repeated_twice, mode)
-    shapes = zip(convolution.kernel_size, convolution.stride, convolution.dilation, strict=True)
+    kernel = convolution.weight.shape[2:]
+    axes, mode = len(kernel), convolution.padding_mode.replace("zeros", "constant")
+
+    def per_axis(setting: Any) -> list[int]:  # a model's code may have changed any of them
+        return list(np.broadcast_to(setting, axes).tolist())
+
+    padding = convolution._reversed_padding_repeated_twice
+    if mode == "constant" and not isinstance(convolution.padding, str):
+        padding = [each for each in reversed(per_axis(convolution.padding)) for _ in range(2)]
+    grid = nn.functional.pad(inputs if inputs.dim() == axes + 2 else inputs[None], padding, mode)
+    shapes = zip(kernel, per_axis(convolution.stride), per_axis(convolution.dilation), strict=True)
     for axis, (size, stride, dilation) in enumerate(shapes, 2):
         grid = grid.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
     return grid.movedim(1, axes + 1)

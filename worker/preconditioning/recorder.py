@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,8 @@ class Recorder:
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             self._hooked.enter_context(torch.compiler.set_stance("force_eager"))
         for layer, sketch in self._sketches.items():
-            self._hooked.enter_context(layer.module.register_forward_hook(_Hook(layer, sketch)))
+            hook = layer.module.register_forward_hook(_Hook(layer, sketch), with_kwargs=True)
+            self._hooked.enter_context(hook)
 
     def close(self) -> None:
         self._hooked.close()
@@ -45,12 +46,20 @@ class _Hook:
     def __init__(self, layer: Layer, sketch: LayerSketch) -> None:
         self._layer, self._sketch = layer, sketch
 
-    def __call__(self, module: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():  # as in validation
+    def __call__(
+        self, module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any], output: Any
+    ) -> None:
+        if torch.compiler.is_compiling() or not getattr(output, "requires_grad", False):
             return
-        if arguments and _is_ordinary(inputs := arguments[0]):
-            with torch.autocast(inputs.device.type, enabled=False):
-                self._sketch.add(self._layer.rows(inputs.detach()))
+        if not _is_ordinary(inputs := next(iter((*arguments, *named.values())), None)):
+            return
+        # A `forward` that was replaced may take other inputs. The layer then goes unsketched.
+        with suppress(RuntimeError, IndexError), torch.autocast(inputs.device.type, enabled=False):
+            part = self._sketch.product(self._layer.rows(inputs.detach()))
+            # Only what is trained on counts, and not a validation pass that has gradients enabled.
+            # A view would lose its hook to an in-place activation.
+            whole = output._base if output._is_view() else output
+            whole.register_hook(lambda _: self._sketch.add(*part))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model gets a hook that does nothing."""
@@ -61,8 +70,10 @@ def _ignore(*_: object) -> None:
     pass
 
 
-def _is_ordinary(inputs: Tensor) -> bool:
+def _is_ordinary(inputs: object) -> TypeGuard[Tensor]:
     """Whether it is a dense tensor with numbers of its own, unlike one inside `vmap`."""
+    if not isinstance(inputs, Tensor):
+        return False
     is_dense = inputs.layout == torch.strided and not inputs.is_nested
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(inputs)
     return is_dense and not is_wrapped and inputs.numel() > 0

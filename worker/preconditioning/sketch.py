@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedstride.common.sketches import largest_rank, sketch_size
+from fedstride.common.sketches import HEAD, largest_rank, sketch_size
+from fedstride.worker.preconditioning.layers import Layer
 
 _ROUNDING = 2e-3  # what the core's eigenvalues can be off by, since float16 has 11 bits
 
@@ -26,6 +27,8 @@ class Spectrum(NamedTuple):
     directions: Tensor
     shares: Tensor
     """A's eigenvalue along each direction. They are 0 if no site has sketched the layer."""
+    alignment: float = 0.0
+    """The sites' mean cosine, along the directions, of their descent with the global's move."""
 
 
 def ranks_within(size: int, widths: Sequence[int]) -> list[int]:
@@ -43,7 +46,7 @@ def ranks_within(size: int, widths: Sequence[int]) -> list[int]:
     return ranks
 
 
-def parts(sketch: Tensor, shapes: Sequence[tuple[int, int]]) -> Iterator[Tensor]:
+def _parts(sketch: Tensor, shapes: Sequence[tuple[int, int]]) -> Iterator[Tensor]:
     """Each layer's part of the flat sketch, given the layer's width and rank."""
     start = 0
     for width, rank in shapes:
@@ -58,31 +61,53 @@ class LayerSketch:
         self._product = torch.zeros_like(self._basis)
         self._trace = self._basis.new_zeros(())
 
-    def add(self, rows: Tensor) -> None:
+    def product(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """What these rows would add to A U, and to A's trace."""
         rows = rows.to(self._basis)
-        self._product.addmm_(rows.T, rows @ self._basis)
-        self._trace += rows.square().sum()
+        return rows.T @ (rows @ self._basis), rows.square().sum()
 
-    def write(self) -> None:
-        """Write a 1, which counts this site, A U, and Uᵀ A U. With no usable rows, leave zeros."""
+    def add(self, product: Tensor, trace: Tensor) -> None:
+        self._product += product
+        self._trace += trace
+
+    def write(self, alignment: float | None) -> None:
+        """Write the head, A U and Uᵀ A U. With no usable rows, leave zeros."""
         product = (self._product / self._trace).cpu().double()  # which autocast leaves alone
         core = self._basis.cpu().double().T @ product
-        numbers = torch.cat([product.new_ones(1), product.flatten(), core.flatten()])
+        head = product.new_tensor([1, alignment is not None, alignment or 0])
+        numbers = torch.cat([head, product.flatten(), core.flatten()])
         if numbers.isfinite().all():
             self._part.copy_(numbers.clamp_(-1, 1))
+
+
+def open_sketches(
+    layers: Sequence[Layer], own: Tensor, mean: Tensor | None
+) -> tuple[dict[Layer, Spectrum], dict[Layer, LayerSketch]]:
+    """Read the last round's `mean`, and begin the sketches that will be written to `own`."""
+    if mean is None or len(mean) != len(own):  # none yet, or the job has changed
+        mean = own.half()
+    ranks = zip(layers, ranks_within(len(own), [layer.width for layer in layers]), strict=True)
+    shapes = {layer: (layer.width, rank) for layer, rank in ranks if rank}
+    layout = tuple(shapes.values())
+    known = dict(zip(shapes, spectra(mean.numpy().tobytes(), layout), strict=True))
+    pairs = zip(shapes, _parts(own, layout), strict=True)
+    return known, {
+        layer: LayerSketch(known[layer].basis, layer.weight.device, part) for layer, part in pairs
+    }
 
 
 @lru_cache(1)  # simulated sites all read the same one
 def spectra(mean: bytes, shapes: tuple[tuple[int, int], ...]) -> list[Spectrum]:
     """Read the sites' mean sketch, which is in float16."""
     sketch = torch.from_numpy(np.frombuffer(mean, np.float16).astype(np.float64))
-    pairs = zip(parts(sketch, shapes), shapes, strict=True)
+    pairs = zip(_parts(sketch, shapes), shapes, strict=True)
     return [_spectrum(part, *shape) for part, shape in pairs]
 
 
 def _spectrum(part: Tensor, width: int, rank: int) -> Spectrum:
     """Nyström's approximation, A ≈ (A U) (Uᵀ A U)⁻¹ (A U)ᵀ, by its eigenvectors."""
-    numbers = part[1:] / part[0] if part[0] > 0 else torch.zeros_like(part[1:])
+    sketched, measured, alignment = part[:HEAD].tolist()
+    numbers = part[HEAD:] / sketched if sketched > 0 else torch.zeros_like(part[HEAD:])
     product, core = numbers.view(-1, rank).split([width, rank])
     values, vectors = torch.linalg.eigh(core + _ROUNDING * core.diag().diag())
     root = product @ (vectors * torch.where(values > 1e-6, values, torch.inf).rsqrt())
@@ -92,4 +117,5 @@ def _spectrum(part: Tensor, width: int, rank: int) -> Spectrum:
     # arbitrary. This factor is unique, since the noise fills any rank that the product lacks.
     noise = torch.from_numpy(np.random.RandomState(0).standard_normal((width, rank)))
     basis, triangle = torch.linalg.qr(product + 1e-8 * noise)
-    return Spectrum((basis * triangle.diag().sign()).float(), directions.float(), shares.float())
+    basis, alignment = basis * triangle.diag().sign(), alignment / measured if measured > 0 else 0
+    return Spectrum(basis.float(), directions.float(), shares.float(), alignment)

@@ -116,7 +116,7 @@ class AlgorithmHooks:
         if caps := self._local.betas:
             for group in (each for each in groups_of(optimizer) if "betas" in each):
                 changes.append((group, "betas", group["betas"]))
-                group["betas"] = tuple(map(_capped, group["betas"], caps))
+                group["betas"] = (*map(_capped, group["betas"], caps), *group["betas"][2:])
         return changes
 
     def _open(self, assignment: pb.Assignment, inputs: Inputs, steps: int, optimizer: Any) -> None:

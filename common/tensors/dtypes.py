@@ -31,7 +31,7 @@ def widen(data: Bytes, dtype: str) -> Array:
 
 @np.errstate(all="ignore")
 def narrow(values: Array, dtype: str) -> memoryview:
-    """The inverse of `widen`. It rounds as torch does: to nearest, by way of float32."""
+    """The inverse of `widen`. It rounds to the nearest float32, and from there as torch does."""
     if dtype == "float8_e4m3fn":  # it has no infinity, and overflow would give NaN
         values = values.clip(-448, 448)
     if dtype in _NARROW:

@@ -26,7 +26,7 @@ def flats(count: int, seed: int, usual_area: float = 70) -> pd.DataFrame:
             "built": pd.Series(dice.integers(1900, 2024, count), dtype="Int64").mask(
                 dice.random(count) < 0.1
             ),
-            "listed": np.datetime64("2023-01-01") + dice.integers(0, 730, count),
+            "listed": np.datetime64("2023-01-01") + dice.integers(0, 730, count).astype("m8[D]"),
             "rent": rent.round(2),
         }
     )

@@ -71,7 +71,7 @@ def test_dp_sgd_clips_each_example_and_adds_the_calibrated_noise(tmp_path, devic
     job = {"privacy": {"per_example.epsilon": 3}, "local": {"lr": 1 / pace(1), "batch_size": 50}}
     moved = train(tmp_path, device, "run", "Slope", 1, 1, {"width": 10_000}, **job).model()["w"]
     deviation = calibrate(Guarantee(epsilon=3), 1, 1).noise / 50
-    assert stats.kstest(moved, "norm", (1 / math.sqrt(10_000), deviation)).pvalue > 1e-6
+    assert stats.kstest(moved, stats.norm(1 / math.sqrt(10_000), deviation).cdf).pvalue > 1e-6
 
 
 @pytest.mark.parametrize("is_scaled", [False, True])

@@ -25,7 +25,7 @@ FEDAVG = {"algorithm": {"name": "fedavg"}}
 
 
 def is_normal(values, mean, deviation):
-    return stats.kstest(np.ravel(values), "norm", (mean, deviation)).pvalue > 1e-6
+    return stats.kstest(np.ravel(values), stats.norm(mean, deviation).cdf).pvalue > 1e-6
 
 
 @pytest.mark.parametrize(("command", "masked"), [("simulate", False), ("run", True)])

@@ -1,4 +1,4 @@
-"""Narrow floats convert as torch converts them, without torch."""
+"""Narrow floats convert as torch converts them to and from float32, without torch."""
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ def test_every_bit_pattern_widens_to_torchs_value(dtype):
 @pytest.mark.parametrize("dtype", NARROW)
 def test_rounding_and_overflow_give_torchs_bytes(dtype, wide):
     values = FLOATS[~np.isnan(FLOATS)].astype(wide) * (1 + 2**-40)
-    expected = torch.from_numpy(values).to(getattr(torch, dtype)).view(torch.uint8)
+    expected = torch.from_numpy(values).float().to(getattr(torch, dtype)).view(torch.uint8)
     assert bytes(narrow(values, dtype)) == expected.numpy().tobytes()
 
 

@@ -70,7 +70,8 @@ def test_the_refusal_of_a_changed_buffer_is_charged(fed):
 
 
 def test_a_paid_update_that_can_never_count_is_made_again_only_by_other_settings(fed):
-    fed.job("Flat", 9, 1, local={"lr": 3e38}, privacy=PRIVATE)
+    # With two examples, the noise is large enough that the first step is sure to overflow.
+    fed.job("Flat", 9, 1, options={"examples": 2}, local={"lr": 3e38}, privacy=PRIVATE)
     for lease in (7, 8):
         for process in (fed.coordinator(f"--set=workers.lease={lease}"), *fed.workers()):
             process.fails("infinity")

@@ -100,6 +100,8 @@ def shell(tmp_path):
             os.killpg(bash.pid, signal.SIGKILL)
 
 
+# Each step has its own limit. Together they import torch seven times, which is slow on a busy host.
+@pytest.mark.timeout(400)
 def test_the_tutorial_prints_what_it_shows(shell):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -109,7 +111,8 @@ def test_the_tutorial_prints_what_it_shows(shell):
         if language == "sh":
             commands, printed = block, shell(block)
         elif commands == "fedstride status --state hub\n":  # the page says to wait first
-            wait_for(lambda shown=block, asked=commands: shows(shown, shell(asked)))
+            again = f"sleep 1; {commands}"  # with a pause, to leave the cores to the workers
+            wait_for(lambda shown=block, asked=again: shows(shown, shell(asked)), 120)
         else:
             assert shows(block, printed), f"{commands}printed:\n{printed}\nand not:\n{block}"
     assert printed == "identical\n"

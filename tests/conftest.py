@@ -1,9 +1,16 @@
+import os
+import sys
+
 import pytest
 from hypothesis import settings
 
 from tests.support.faults import Fault
 from tests.support.federation import Federation
 from tests.support.proxy import Proxy
+
+# Bytecode is kept, or every process that a test starts would compile its imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

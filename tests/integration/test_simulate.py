@@ -71,7 +71,8 @@ def test_it_resumes_after_kills_and_with_few_sites_in_memory(fed, tmp_path):
 
 def test_ten_thousand_sites_share_their_anchors(fed):
     options = {"targets": list(range(10_000))}
-    fed.job("Line", 8, 10_000, options=options, workers={"per_round": 50}).simulate().succeeds()
+    fed.job("Line", 8, 10_000, options=options, workers={"per_round": 50})
+    fed.simulate("--processes=1").succeeds()  # a pipe would double the time of 10,000 probes
     assert len({name for line in fed.lines() for name in line["workers"]}) > 380
     # Nine globals, five averages, the lead, the moves, and the empty file of frozen tensors.
     assert len(list((fed.state / "checkpoints").iterdir())) == 9 + 5 + 3

@@ -16,8 +16,12 @@ _CONTEXT.set_forkserver_preload(
     [
         "fedstride",
         "torch._dynamo",
+        "cryptography.hazmat.backends.openssl",
+        "grpc._channel",
+        "fedstride.common.job.reading",
         "fedstride.launch.local",
         "fedstride.coordinator.rpc.service",
+        "fedstride.coordinator.run.task_host",
         "fedstride.simulator.simulation",
         "dp_accounting",
         "fedstride.worker.privacy.dp_sgd",

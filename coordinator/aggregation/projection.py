@@ -31,5 +31,6 @@ def lengths(moves: Array) -> Array:
 @np.errstate(all="ignore")
 def cosines(move: Array, others: Array) -> Array:
     """Of the move's angle with each row of `others`, or 0 where there is no angle."""
-    found = np.einsum("i,ji", move, others) / (lengths(move) * lengths(others))
-    return np.where(np.isfinite(found), found, 0.0)
+    found: Array = np.einsum("i,ji", move, others) / (lengths(move) * lengths(others))
+    found[~np.isfinite(found)] = 0
+    return found

@@ -64,7 +64,7 @@ def _decays(optimizer: Any) -> dict[int, float]:
     """By id, each parameter that it moves, and the multiple of it that it adds to its gradient."""
     if isinstance(optimizer, optim.LBFGS):  # its line search needs true gradients
         return {}
-    decays = {}
+    decays: dict[int, float] = {}
     for group in groups_of(optimizer):
         adds = isinstance(optimizer, _ADDING_DECAY) and not group.get("decoupled_weight_decay")
         decay = float(group.get("weight_decay", 0)) * (-1 if group.get("maximize") else 1) * adds

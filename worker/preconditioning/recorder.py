@@ -32,7 +32,7 @@ class Recorder:
         if self._step not in self._recorded:
             return
         # Compiled code would miss the hooks, or be compiled again for each new one.
-        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        if "torch._dynamo" in sys.modules:
             self._hooked.enter_context(torch.compiler.set_stance("force_eager"))
         for layer, sketch in self._sketches.items():
             hook = layer.module.register_forward_hook(_Hook(layer, sketch), with_kwargs=True)

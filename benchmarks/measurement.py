@@ -27,7 +27,7 @@ class Measurement:
         round_ends: Sequence[float],
         coordinator: Process,
         workers: Sequence[Process],
-    ) -> "Measurement":
+    ) -> Measurement:
         """Times are from `time.time()`, the one clock that a peer's log shares with us."""
         if len(round_ends) != work.rounds:
             raise ValueError(f"{len(round_ends)} rounds ended, not {work.rounds}")

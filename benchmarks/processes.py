@@ -103,7 +103,7 @@ class Run:
         os.sync()  # or this run's fsyncs would pay for the last run's writes
         self.started = time.time()
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> Run:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:

@@ -36,7 +36,7 @@ class Work:
         return f"{self.megabytes},{self.workers},{self.rounds}"
 
     @classmethod
-    def from_argument(cls, argument: str) -> "Work":
+    def from_argument(cls, argument: str) -> Work:
         megabytes, workers, rounds = argument.split(",")
         return cls(float(megabytes), int(workers), int(rounds))
 

@@ -8,13 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar
 
 from fedstride.common.algorithm import Algorithm
 from fedstride.common.errors import FedstrideError, SharedError, users_code
 from fedstride.common.job.schema import BUILT_IN, AlgorithmSettings, split_name
-
-Kind = TypeVar("Kind")
 
 
 def import_algorithm(name: str, folder: Path) -> None:
@@ -46,7 +43,7 @@ def algorithm_factory(
     )
 
 
-def find_class(name: str, folder: Path, kind: type[Kind]) -> type[Kind]:
+def find_class[Kind](name: str, folder: Path, kind: type[Kind]) -> type[Kind]:
     source, class_name = split_name(name)
     with users_code():
         module = _import_file(folder / source) if source.endswith(".py") else _import_module(source)
@@ -63,7 +60,7 @@ def find_class(name: str, folder: Path, kind: type[Kind]) -> type[Kind]:
     return classes[class_name]
 
 
-def _descendants(parent: type[Kind]) -> Iterator[type[Kind]]:
+def _descendants[Kind](parent: type[Kind]) -> Iterator[type[Kind]]:
     for child in parent.__subclasses__():
         yield child
         yield from _descendants(child)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from fedstride.common.logs import log
 from fedstride.common.storage import files
@@ -17,7 +17,6 @@ from fedstride.coordinator.run.executor import Executor
 from fedstride.coordinator.run.run import Run
 from fedstride.coordinator.status import State, Status, WorkerStatus, listed_state, run_fields
 
-Result = TypeVar("Result")
 LONG_WAIT = 2.0  # seconds before a wait is worth a log line
 
 
@@ -102,7 +101,7 @@ class Loop:
         self.wake()
 
 
-async def in_thread(function: Callable[..., Result], *arguments: Any) -> Result:
+async def in_thread[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     """Run blocking work on a thread. Unlike in `asyncio.to_thread`, it never outlives the call."""
     work = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
     try:

@@ -24,7 +24,7 @@ class WorkerStatus(BaseModel):
     """The last round in which its update counted."""
 
     @classmethod
-    def of(cls, name: str, state: str, member: Member | None) -> "WorkerStatus":
+    def of(cls, name: str, state: str, member: Member | None) -> WorkerStatus:
         examples, anchor = (member.examples, member.anchor) if member else (None, None)
         counted = anchor.round if anchor else None
         return cls(name=name, state=state, examples=examples, last_counted=counted)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 from fedstride.common.errors import Halted
 from fedstride.common.job.schema import Job
@@ -26,7 +26,6 @@ KEPT = Path("build/convergence")
 _IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 SEEDS, TUNING_SEED = (0, 1, 2), 100
 REACH = 2  # a smoothed score is the mean of its round and of this many on either side
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,9 @@ def trial(job: Job, metric: str, target: float = math.inf, give_up: float = math
     return curve
 
 
-def on_every_core(function: Callable[..., Result], cases: Iterable[tuple]) -> dict[tuple, Result]:
+def on_every_core[Result](
+    function: Callable[..., Result], cases: Iterable[tuple]
+) -> dict[tuple, Result]:
     cases = list(cases)
     with multiprocessing.get_context("fork").Pool() as pool:
         return dict(zip(cases, pool.starmap(function, cases, chunksize=1), strict=True))

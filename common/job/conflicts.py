@@ -38,7 +38,7 @@ SITE_STATE, SECURE_SUM, DP_SGD, NAMED_SUMS, SKETCHES = WORKER_FEATURES
 
 class Feature(NamedTuple):
     name: str
-    is_used: Callable[["Job"], object]
+    is_used: Callable[[Job], object]
     needs: Sequence[str] = ()
     rules_out: Mapping[str, str] = {}
     """Each need that it cannot meet, with the reason."""
@@ -144,12 +144,12 @@ FEATURES = [
 ]
 
 
-def worker_features(job: "Job") -> dict[str, str]:
+def worker_features(job: Job) -> dict[str, str]:
     """Each feature that the job needs of its workers, with a setting that needs it."""
     return {f.worker_feature: f.name for f in FEATURES if f.worker_feature and f.is_used(job)}
 
 
-def refuse_conflicts(job: "Job") -> None:
+def refuse_conflicts(job: Job) -> None:
     algorithm, chosen = job.algorithm, job.workers.chosen
     used = [feature for feature in FEATURES if feature.is_used(job)]
     for name, need in ((feature.name, need) for feature in used for need in feature.needs):
@@ -169,7 +169,7 @@ def refuse_conflicts(job: "Job") -> None:
         )
 
 
-def refuse_idle_keys(job: "Job") -> None:
+def refuse_idle_keys(job: Job) -> None:
     """For a job as a user wrote it. One that was stored holds every key, with defaults."""
     algorithm, privacy = job.algorithm, job.privacy
     scripts = "in a job that names weights, since each site's script runs its own loop"

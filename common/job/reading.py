@@ -118,7 +118,7 @@ def _parse(text: str) -> object:
         text = text.lower()
     try:
         return tomli.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return float(text) if text[:1] == "." and text[1:].isdecimal() else text
 
 

@@ -106,7 +106,7 @@ class AlgorithmSettings(Section):
         return built_in
 
     @model_validator(mode="after")
-    def _consistent(self) -> "AlgorithmSettings":
+    def _consistent(self) -> AlgorithmSettings:
         if self.trim and self.aggregate != "trimmed-mean":
             raise ValueError('algorithm.trim does nothing without aggregate = "trimmed-mean"')
         if self.name not in BUILT_IN:
@@ -197,7 +197,7 @@ class Workers(Section):
         return self.chosen < self.count
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Workers":
+    def _consistent(self) -> Workers:
         if self.chosen > self.count:
             raise ValueError(f"workers.per_round accepts at most workers.count, {self.count}")
         if self.quorum and self.quorum > self.chosen:
@@ -239,7 +239,7 @@ class Local(Section):
         return self.schedule != "constant" or self.warmup > 0
 
     @model_validator(mode="after")
-    def _one_length(self) -> "Local":
+    def _one_length(self) -> Local:
         if self.epochs and self.steps:
             raise ValueError("set local.epochs or local.steps, not both")
         return self
@@ -288,7 +288,7 @@ class Stop(Section):
         return direction(self.metric) or 0
 
     @model_validator(mode="after")
-    def _directed(self) -> "Stop":
+    def _directed(self) -> Stop:
         if not self.sign:
             raise ValueError(
                 f"the name {self.metric!r:.80} does not say which way is better; set stop.better "
@@ -313,7 +313,7 @@ class Job(Recipe):
         return {"task": ""} | table if isinstance(table, dict) and table.get("weights") else table
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Job":
+    def _consistent(self) -> Job:
         if bool(self.task) == bool(self.weights):
             raise ValueError("set one of task and weights")
         refuse_conflicts(self)

@@ -38,7 +38,7 @@ _Uses = tuple[tuple[Mechanism, int], ...]
 class Ledger(BaseModel):
     uses: list[tuple[Mechanism, int]] = []
 
-    def plus(self, mechanism: Mechanism, times: int) -> "Ledger":
+    def plus(self, mechanism: Mechanism, times: int) -> Ledger:
         uses = dict(self.uses)
         return Ledger(uses=list((uses | {mechanism: uses.get(mechanism, 0) + times}).items()))
 
@@ -130,7 +130,7 @@ def _losses(mechanism: Mechanism, grid: float) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _renyi_curve(mechanism: Mechanism) -> "Array":
+def _renyi_curve(mechanism: Mechanism) -> Array:
     from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, rdp
 
     accountant = rdp.RdpAccountant(_ORDERS)

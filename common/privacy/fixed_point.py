@@ -37,7 +37,7 @@ class FixedPoint:
         self.masked_size = size
 
     @classmethod
-    def of(cls, privacy: Privacy, packing: Packing) -> "FixedPoint | None":
+    def of(cls, privacy: Privacy, packing: Packing) -> FixedPoint | None:
         return cls(packing, privacy) if privacy.secure_aggregation else None
 
     def defect(self, start: Path, update: Iterable[Bytes]) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 from weakref import WeakValueDictionary
 
 import xxhash
@@ -18,7 +18,7 @@ from fedstride.proto import federation_pb2 as pb
 
 CHUNK = 1 << 20
 DIGEST = re.compile("[0-9a-f]{32}")
-Bytes: TypeAlias = bytes | memoryview
+type Bytes = bytes | memoryview
 _maps: WeakValueDictionary[Path, memoryview] = WeakValueDictionary()
 
 
@@ -32,18 +32,18 @@ class Blob:
             raise FedstrideError(f"{self.digest!r:.50} is not a digest.")
 
     @classmethod
-    def of(cls, pieces: Iterable[Bytes]) -> "Blob":
+    def of(cls, pieces: Iterable[Bytes]) -> Blob:
         hasher = Hasher()
         for piece in pieces:
             hasher.add(piece)
         return hasher.blob()
 
     @classmethod
-    def from_proto(cls, message: pb.Blob) -> "Blob":
+    def from_proto(cls, message: pb.Blob) -> Blob:
         return cls(message.size, message.digest)
 
     @classmethod
-    def if_named(cls, message: pb.Blob) -> "Blob | None":
+    def if_named(cls, message: pb.Blob) -> Blob | None:
         return cls.from_proto(message) if message.digest else None
 
     def to_proto(self) -> pb.Blob:

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 from pydantic import BaseModel, ValidationError
 
 from fedstride.common.errors import FedstrideError
 
-Record = TypeVar("Record", bound=BaseModel)
 _DIGEST_KEY, _DIGEST_PREFIX = b'"record_digest"', b'"record-sha256:'
 
 in_background = ThreadPoolExecutor(2, "disk").submit
@@ -104,7 +103,7 @@ def write_record(path: Path, record: BaseModel, *, durable: bool = True) -> None
     write_file(path, body + _digest_entry(body), durable=durable)
 
 
-def read_record(path: Path, kind: type[Record]) -> Record:
+def read_record[Record: BaseModel](path: Path, kind: type[Record]) -> Record:
     """Reads a record, and refuses one that differs from its digest. Format 1 had no digests."""
     content = path.read_bytes()
     if _DIGEST_KEY in content or _DIGEST_PREFIX in content:  # one change cannot hide both

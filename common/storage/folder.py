@@ -25,7 +25,7 @@ class _Prefix(BaseModel):
     digest: str
 
     @classmethod
-    def of(cls, content: bytes) -> "_Prefix":
+    def of(cls, content: bytes) -> _Prefix:
         return cls(size=len(content), digest=hashlib.sha256(content).hexdigest())
 
 
@@ -165,6 +165,6 @@ class StateFolder:
 def _try_lock(descriptor: int, kind: int) -> bool:
     try:
         fcntl.lockf(descriptor, kind | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
+    except BlockingIOError, PermissionError:
         return False
     return True

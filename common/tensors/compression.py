@@ -28,7 +28,7 @@ class Codec:
         self.size = sum(map(self._encoded_size, packing.blocks))
 
     @classmethod
-    def named(cls, compression: str, packing: Packing) -> "Codec | None":
+    def named(cls, compression: str, packing: Packing) -> Codec | None:
         return cls(packing, BITS[compression]) if compression in BITS else None
 
     def encode(

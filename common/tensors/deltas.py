@@ -10,7 +10,6 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,8 +18,7 @@ from fedstride.common.storage.blobs import Bytes
 from fedstride.common.tensors.dtypes import Array, is_floating, narrow, widen
 from fedstride.common.tensors.packing import ITEM_SIZES, Packing, Span
 
-Key = TypeVar("Key")
-Lengths: TypeAlias = dict[str, float]
+type Lengths = dict[str, float]
 """Euclidean lengths by role: of the trainable parameters, and of the floating buffers."""
 
 
@@ -127,7 +125,7 @@ def shrinkage(length: float, bound: float) -> float:
     return 1.0 if length <= bound else bound / length
 
 
-def shares(examples: Mapping[Key, int], most: float | None = None) -> dict[Key, float]:
+def shares[Key](examples: Mapping[Key, int], most: float | None = None) -> dict[Key, float]:
     """Shares by examples, with none above `most`. If sites are too few for that, all are equal."""
     sizes = sorted(filter(None, examples.values()), reverse=True)
     capped, rest, cap = 0, sum(sizes), max(most or 1.0, 1 / len(sizes))

@@ -4,14 +4,14 @@ The sums are numpy's, which give the same bits on every processor and at every t
 """
 
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedstride.common.storage.blobs import Bytes
 
-Array: TypeAlias = NDArray[Any]
+type Array = NDArray[Any]
 
 _NARROW = "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"
 

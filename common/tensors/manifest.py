@@ -62,7 +62,7 @@ class Manifest:
     def digest(self) -> str:
         return Blob.of([self.encoded]).digest
 
-    def difference(self, other: "Manifest", here: str, there: str) -> str | None:
+    def difference(self, other: Manifest, here: str, there: str) -> str | None:
         """Names the first tensor that differs; `here` and `there` say where each model is."""
         ours, theirs = self.by_name, other.by_name
         for name in ours | theirs:
@@ -81,7 +81,7 @@ class Manifest:
         return pb.Manifest(tensors=tensors)
 
     @classmethod
-    def from_proto(cls, message: pb.Manifest) -> "Manifest":
+    def from_proto(cls, message: pb.Manifest) -> Manifest:
         _check_count(len(message.tensors))
         return cls(tuple(map(_read_spec, message.tensors)))
 

@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from fedstride.common.storage.blobs import CHUNK, Bytes, rechunk
 from fedstride.common.tensors.dtypes import Array, widen
 
-Role: TypeAlias = Literal["trainable", "buffer", "frozen"]
+type Role = Literal["trainable", "buffer", "frozen"]
 
 # What safetensors can store, in bytes per element.
 ITEM_SIZES = {
@@ -90,7 +90,7 @@ class Packing:
         return [span for offset in offsets for span in self.spans_within(offset, offset + CHUNK)]
 
     @cached_property
-    def wide(self) -> "Packing":
+    def wide(self) -> Packing:
         """The trainable tensors in float32 or wider, as algorithms keep their state."""
         return Packing(
             spec._replace(dtype="float32") if ITEM_SIZES[spec.dtype] < 4 else spec

@@ -23,7 +23,7 @@ class Sums:
         self.exact_size = sum(each.size for each in manifest.tensors if each.dtype == "float64")
 
     @classmethod
-    def of(cls, shapes: Mapping[str, Sequence[int]], coarse: Collection[str] = ()) -> "Sums":
+    def of(cls, shapes: Mapping[str, Sequence[int]], coarse: Collection[str] = ()) -> Sums:
         specs = (
             TensorSpec((name,), "float16" if name in coarse else "float64", (*shape,), "buffer")
             for name, shape in shapes.items()

@@ -189,7 +189,7 @@ class _Rows:
         self._columns, self._rows, self._order = columns, rows, order
 
     @classmethod
-    def of(cls, dataset: Any, order: _Order) -> "_Rows | None":
+    def of(cls, dataset: Any, order: _Order) -> _Rows | None:
         rows = None
         if type(dataset) is Subset:
             dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices, dtype=torch.long)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 from fedstride.common.errors import FedstrideError, TaskError
 from fedstride.common.site import Site
 
-Data: TypeAlias = Dataset[Any] | DataLoader[Any]
-Counted: TypeAlias = tuple[Any, int]
+type Data = Dataset[Any] | DataLoader[Any]
+type Counted = tuple[Any, int]
 """A batch, and its number of examples."""
 
 

@@ -49,7 +49,7 @@ class Credential(BaseModel):
         return INVITATION_PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("=")
 
     @classmethod
-    def from_invitation(cls, text: str) -> "Credential":
+    def from_invitation(cls, text: str) -> Credential:
         line = "".join(text.split())  # mail programs wrap long lines
         try:
             packed = base64.urlsafe_b64decode(line.partition(INVITATION_PREFIX)[2] + "==")
@@ -57,7 +57,7 @@ class Credential(BaseModel):
             credential = cls.model_validate_json(unpacker.decompress(packed, INVITATION_BYTES))
             if unpacker.eof:  # so its checksum held
                 return credential
-        except (ValueError, zlib.error):
+        except ValueError, zlib.error:
             pass
         raise FedstrideError(
             "The invitation is damaged or cut short. Copy the whole line that `fedstride invite` "

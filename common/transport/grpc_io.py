@@ -5,12 +5,10 @@ tag, a length and the bytes, so those are written and read here; the result is t
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from fedstride.common.storage.blobs import Bytes
 from fedstride.proto import federation_pb2 as pb
 
-Part = TypeVar("Part", pb.DownloadPart, pb.UploadPart)
 SERVICE = pb.DESCRIPTOR.services_by_name["Federation"].full_name
 _CHUNK_TAG = 1 << 3 | 2  # field 1, length-delimited, in both kinds of part
 
@@ -32,7 +30,9 @@ def frame(pieces: Sequence[Bytes]) -> bytes:
     return b"".join([_header(sum(map(len, pieces))), *pieces])
 
 
-def reader(kind: type[Part]) -> Callable[[bytes], memoryview | Part]:
+def reader[Part: (pb.DownloadPart, pb.UploadPart)](
+    kind: type[Part],
+) -> Callable[[bytes], memoryview | Part]:
     """Gives a part's chunk, or else the part."""
 
     def read(data: bytes) -> memoryview | Part:

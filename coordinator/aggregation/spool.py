@@ -46,7 +46,7 @@ class Spool:
     def path(self, number: int, index: int) -> Path:
         return self._folder / f"{self._state.lineage}-{number}-{index}"
 
-    def writer(self, number: int, index: int, afresh: bool) -> "SpoolWriter":
+    def writer(self, number: int, index: int, afresh: bool) -> SpoolWriter:
         path, start = self.path(number, index), self._store.path(self._state.model.head.blob)
         return SpoolWriter(
             path, self._packing, start, self._codec, self._spares, self._sums, afresh=afresh

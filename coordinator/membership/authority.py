@@ -31,7 +31,7 @@ class Authority(BaseModel):
     key: str = Field(repr=False)
 
     @classmethod
-    def new(cls) -> "Authority":
+    def new(cls) -> Authority:
         key, name = new_key(), _name(f"fedstride authority {secrets.token_hex(4)}")
         usage = x509.KeyUsage(
             digital_signature=False,
@@ -53,12 +53,12 @@ class Authority(BaseModel):
         return cls._of([root], key)
 
     @classmethod
-    def from_files(cls, chain_file: Path, key_file: Path) -> "Authority":
+    def from_files(cls, chain_file: Path, key_file: Path) -> Authority:
         """Reads and checks an organisation's own authority."""
         try:
             chain = x509.load_pem_x509_certificates(chain_file.read_bytes())
             key = serialization.load_pem_private_key(key_file.read_bytes(), None)
-        except (ValueError, TypeError, UnsupportedAlgorithm):
+        except ValueError, TypeError, UnsupportedAlgorithm:
             raise FedstrideError(
                 f"{chain_file} must hold PEM certificates, and {key_file} a PEM key with no "
                 "password."
@@ -71,7 +71,7 @@ class Authority(BaseModel):
         return authority
 
     @classmethod
-    def _of(cls, chain: list[x509.Certificate], key: SigningKey) -> "Authority":
+    def _of(cls, chain: list[x509.Certificate], key: SigningKey) -> Authority:
         return cls(
             server_name=f"{secrets.token_hex(8)}.fedstride.invalid",
             chain=[_pem(certificate) for certificate in chain],
@@ -157,7 +157,7 @@ def _problem(chain: list[x509.Certificate], key: SigningKey) -> str | None:
             return f"{subject} has expired or is not valid yet, by this host's clock"
         try:
             certificate.verify_directly_issued_by(issuer)
-        except (ValueError, TypeError, InvalidSignature):
+        except ValueError, TypeError, InvalidSignature:
             return f"the issuer of {subject} must follow it in the file, up to the root"
     return None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from fedstride.common.job.schema import Workers
 from fedstride.common.logs import listing, log
@@ -33,7 +33,7 @@ class Retry:
     reason: str
 
 
-Decision: TypeAlias = Wait | Close | Halt
+type Decision = Wait | Close | Halt
 
 
 class Seat(NamedTuple):
@@ -61,7 +61,7 @@ class Round:
         scored: Blob | None = None,
         needs_quorum: bool = True,
         draw: Draw | None = None,
-        find_outliers: Callable[["Round"], dict[str, str]] | None = None,
+        find_outliers: Callable[[Round], dict[str, str]] | None = None,
         attempt: int = 0,
     ) -> None:
         self.number, self.scored, self.trains = number, scored, scored is None

@@ -6,7 +6,7 @@ driver must do meanwhile.
 
 import math
 from collections.abc import Collection, Generator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from fedstride.common import limits
 from fedstride.common.job.schema import Job
@@ -21,8 +21,7 @@ from fedstride.coordinator.run.actions import Action, Commit, Notify, Unmask, Wi
 from fedstride.coordinator.run.state import RunState
 from fedstride.proto import federation_pb2 as pb
 
-Result = TypeVar("Result")
-Steps: TypeAlias = Generator[Action, Any, Result]
+type Steps[Result] = Generator[Action, Any, Result]
 
 TICK = 0.25
 """Seconds. A driver hands in the time this often, so a lease or deadline is late by no more."""

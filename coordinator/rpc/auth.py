@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import grpc
 from cryptography import x509
@@ -17,9 +17,8 @@ from fedstride.common.logs import log
 from fedstride.common.transport.credentials import fingerprint
 from fedstride.coordinator.membership.sites import Refused, Sites
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-Result = TypeVar("Result")
-_Body: TypeAlias = Callable[[Any, Context, "Caller"], Coroutine[Any, Any, Result]]
+type Context = grpc.aio.ServicerContext[Any, Any]
+type _Body[Result] = Callable[[Any, Context, Caller], Coroutine[Any, Any, Result]]
 
 REVOKED = "this worker's access was revoked, or its site has enrolled another worker"
 
@@ -40,7 +39,7 @@ class Caller:
 @dataclass
 class _Call:
     caller: Caller
-    task: "asyncio.Task[Any]"
+    task: asyncio.Task[Any]
     ending: Abort | None = None
 
     def end(self, code: grpc.StatusCode, details: str) -> None:
@@ -57,7 +56,7 @@ class Auth:
         self._calls: dict[tuple[str, str], _Call] = {}
         self._allowances: dict[str, tuple[float, float]] = {}
 
-    async def serve(
+    async def serve[Result](
         self, method: str, body: _Body[Result], request: Any, context: Context
     ) -> Result:
         try:
@@ -82,7 +81,7 @@ class Auth:
         """Refill a site's bucket when it gets new work, so that quick rounds are not limited."""
         self._allowances.pop(self._sites.entries[index].key or "", None)
 
-    def end_transfers(self, names: Iterable[str], why: str) -> "list[asyncio.Task[Any]]":
+    def end_transfers(self, names: Iterable[str], why: str) -> list[asyncio.Task[Any]]:
         slots = itertools.product(names, ("Download", "Upload"))
         calls = [self._calls[slot] for slot in slots if slot in self._calls]
         for call in calls:
@@ -115,7 +114,7 @@ class Auth:
             raise Refused(REVOKED)
         return Caller(entry.name, entry.index, key, certificate)
 
-    async def _run(
+    async def _run[Result](
         self, method: str, caller: Caller, body: Callable[[Caller], Coroutine[Any, Any, Result]]
     ) -> Result:
         slot = caller.name, method
@@ -133,7 +132,7 @@ class Auth:
             raise
         except OSError as error:
             raise self._stopping(error) from None
-        except (Abort, Refused, grpc.aio.BaseError):
+        except Abort, Refused, grpc.aio.BaseError:
             raise
         except Exception as error:  # its text may name this host's paths, so it stays here
             log.warning("%s of %s failed: %s", method, caller.name, describe(error))

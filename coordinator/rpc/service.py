@@ -119,7 +119,7 @@ class Service:
         inline_blob = self._loop.executor.store.path(Blob.from_proto(blob)).read_bytes()
         return pb.Directive(assignment=assignment, inline_blob=inline_blob)
 
-    def _check_sender(self, sending: "asyncio.Task[None]") -> None:
+    def _check_sender(self, sending: asyncio.Task[None]) -> None:
         if not sending.cancelled() and isinstance(error := sending.exception(), Exception):
             self._loop.fail(error)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import TypeVar
 
 import grpc
 
@@ -16,8 +15,6 @@ from fedstride.coordinator.rounds.round import Round
 from fedstride.coordinator.rounds.scheduler import UNWANTED
 from fedstride.coordinator.rpc.auth import Abort, Caller, Context
 from fedstride.proto import federation_pb2 as pb
-
-Result = TypeVar("Result")
 
 
 class Transfers:
@@ -116,7 +113,7 @@ def _expect(part: object, *kinds: str) -> pb.UploadPart:
     return part
 
 
-async def _with_timeout(step: Awaitable[Result]) -> Result:
+async def _with_timeout[Result](step: Awaitable[Result]) -> Result:
     """Await one step of a transfer, which gives its place to others if it stalls."""
     try:
         async with asyncio.timeout(limits.CHUNK_SECONDS):

@@ -1,7 +1,7 @@
 """What a run asks of its driver. Each is done before the run is advanced again."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from fedstride.common.algorithm import GlobalRound
 from fedstride.common.privacy.masks import Mask
@@ -87,5 +87,5 @@ class Diverged(Exception):
     """The next global is not finite. Its text says what diverged."""
 
 
-DiskAction: TypeAlias = Commit | Verify | Unmask | AddNoise | Aggregate | Publish
-Action: TypeAlias = Wait | Notify | Withdraw | DiskAction
+type DiskAction = Commit | Verify | Unmask | AddNoise | Aggregate | Publish
+type Action = Wait | Notify | Withdraw | DiskAction

@@ -151,7 +151,7 @@ class Executor:
 
 def _initial_model(
     job: Job, files: Path, device: str, threads: int | None
-) -> "tuple[TaskHost | None, InitialWeights]":
+) -> tuple[TaskHost | None, InitialWeights]:
     if job.weights:
         return None, WeightsFile(files / Path(job.weights).expanduser())
     from fedstride.coordinator.run.task_host import TaskHost

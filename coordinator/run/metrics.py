@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,7 +13,6 @@ from fedstride.common.logs import log
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, Hasher, map_file
 
-Kind = TypeVar("Kind", bound="RoundLine")
 Values = dict[str, float | None]
 Key = tuple[str, str]
 """Where a score comes from, and its name: ("test", "accuracy")."""
@@ -165,7 +163,7 @@ class HistoryFile:
         return Blob.of([map_file(self._path)[:size]] if size else [])
 
 
-class HistoryReader(Generic[Kind]):
+class HistoryReader[Kind: RoundLine]:
     """Reads metrics.jsonl or sites.jsonl. Each iteration gives the rounds that are new."""
 
     def __init__(self, path: Path, kind: type[Kind], *, skips_damage: bool = False) -> None:

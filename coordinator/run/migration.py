@@ -19,7 +19,7 @@ def read_state(folder: CoordinatorFolder) -> RunState:
         if "model" in record:
             return RunState.model_validate(record)
         return _from_format_1(record, folder)
-    except (ValidationError, LookupError, TypeError):
+    except ValidationError, LookupError, TypeError:
         raise files.damaged(folder.progress) from None
 
 

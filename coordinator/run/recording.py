@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # `status` reads old folders through this module, and must no
 
 
 def open_lines(
-    state: RunState, round_: "Round", updates: Mapping[str, pb.Update], seconds: float
+    state: RunState, round_: Round, updates: Mapping[str, pb.Update], seconds: float
 ) -> None:
     """Begin the lines of the round that has made the current global."""
     scores = state.model.head.scores

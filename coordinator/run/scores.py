@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -20,7 +20,7 @@ class Score(NamedTuple):
     examples: int
 
 
-BySite: TypeAlias = dict[str, Score]
+type BySite = dict[str, Score]
 
 
 class Scores(BaseModel):
@@ -34,10 +34,10 @@ class Scores(BaseModel):
     """Whether every site was asked to score the model itself."""
 
     @classmethod
-    def of_holdout(cls, values: Mapping[str, float]) -> "Scores":
+    def of_holdout(cls, values: Mapping[str, float]) -> Scores:
         return cls(columns={f"holdout/{name}": {"": Score(x, 1)} for name, x in values.items()})
 
-    def with_reports(self, reports: Mapping[str, pb.Update]) -> "Scores":
+    def with_reports(self, reports: Mapping[str, pb.Update]) -> Scores:
         """These scores, with what the sites report in place of earlier test scores."""
         added: dict[str, BySite] = {}
         for site, report in reports.items():
@@ -49,7 +49,7 @@ class Scores(BaseModel):
         kept = {key: each for key, each in self.columns.items() if not key.startswith("test/")}
         return Scores(columns=kept | added)
 
-    def only(self, *sources: str) -> "Scores":
+    def only(self, *sources: str) -> Scores:
         kept = {key: each for key, each in self.columns.items() if key.split("/")[0] in sources}
         return Scores(columns=kept)
 
@@ -78,7 +78,7 @@ class Scores(BaseModel):
         """NaN if there is none."""
         return mean(self.columns.get(key, {}))
 
-    def beside(self, other: "Scores", key: str) -> tuple[BySite, BySite]:
+    def beside(self, other: Scores, key: str) -> tuple[BySite, BySite]:
         """Both columns, cut down to the sites that have a value in each."""
         ours, theirs = self.known(key), other.known(key)
         shared = [site for site in ours if site in theirs]

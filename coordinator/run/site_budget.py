@@ -31,7 +31,7 @@ class SiteBudget:
         self.mechanism = calibrate(guarantee, job.workers.chosen / job.workers.count, job.rounds)
 
     @classmethod
-    def of(cls, job: Job, state: PrivacyState) -> "SiteBudget | None":
+    def of(cls, job: Job, state: PrivacyState) -> SiteBudget | None:
         return cls(job.privacy.per_site, job, state) if job.privacy.per_site else None
 
     @property

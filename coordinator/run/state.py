@@ -178,7 +178,7 @@ class Anchor(BaseModel):
     """What the site has carried since. It stays on the site's disk; only its name is here."""
 
     @classmethod
-    def after(cls, update: pb.Update, start: Blob) -> "Anchor":
+    def after(cls, update: pb.Update, start: Blob) -> Anchor:
         state = {name: Blob.from_proto(blob) for name, blob in sorted(update.state.items())}
         return cls(round=update.round_id.round, blob=start, state=state)
 

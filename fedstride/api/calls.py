@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import click
 import torch
@@ -25,7 +25,7 @@ from fedstride.coordinator.run.metrics import HistoryReader, Line
 from fedstride.coordinator.status import read_status
 from fedstride.worker.training.position import Generators
 
-Location: TypeAlias = str | os.PathLike[str]
+type Location = str | os.PathLike[str]
 _imported: list[str] = []  # the modules that the last call imported from beside its task's file
 
 

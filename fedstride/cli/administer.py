@@ -22,7 +22,7 @@ _STARTUP_SECONDS = 5
 @options.coordinator_state
 @options.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @options.option("--watch", is_flag=True, help="Show each change, until the run is done or fails.")
-def status(state: "CoordinatorFolder", as_json: bool, watch: bool) -> None:
+def status(state: CoordinatorFolder, as_json: bool, watch: bool) -> None:
     """Show the round, each worker, and what the round waits for."""
     from fedstride.coordinator.status import read_status
     from fedstride.monitor.watching import follow, print_status
@@ -62,7 +62,7 @@ def report(folders: tuple[Path, ...], out: Path, metric: str | None) -> None:
     "--out", type=options.FILE, metavar="FILE", help="Write it to a file that only you can read."
 )
 def invite(
-    name: str, state: "CoordinatorFolder", hours: float, advertise: Address | None, out: Path | None
+    name: str, state: CoordinatorFolder, hours: float, advertise: Address | None, out: Path | None
 ) -> None:
     """Print a single-use invitation for a site."""
     from fedstride.common.storage import files
@@ -89,7 +89,7 @@ def invite(
 @click.command()
 @click.argument("name")
 @options.coordinator_state
-def revoke(name: str, state: "CoordinatorFolder") -> None:
+def revoke(name: str, state: CoordinatorFolder) -> None:
     """End a site's access."""
     from fedstride.coordinator.membership.sites import Sites
 
@@ -101,7 +101,7 @@ def revoke(name: str, state: "CoordinatorFolder") -> None:
 @click.command()
 @click.argument("which", metavar="ROUND")
 @options.coordinator_state
-def rollback(which: str, state: "CoordinatorFolder") -> None:
+def rollback(which: str, state: CoordinatorFolder) -> None:
     """Go back to the checkpoint of a ROUND, or to the "best".
 
     Later rounds are abandoned. Stop the coordinator first.
@@ -119,7 +119,7 @@ def rollback(which: str, state: "CoordinatorFolder") -> None:
 @click.argument("which", metavar="ROUND")
 @options.coordinator_state
 @options.out
-def export(which: str, state: "CoordinatorFolder", out: Path) -> None:
+def export(which: str, state: CoordinatorFolder, out: Path) -> None:
     """Write the model of a ROUND, the "best" or the "last" as safetensors."""
     from fedstride.coordinator.run.store import RunStore
 

@@ -3,24 +3,26 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from fedstride.common.transport.address import Address
 
-Command = TypeVar("Command", bound=Callable[..., Any])
-
 PATH = click.Path(path_type=Path)
 FILE = click.Path(path_type=Path, dir_okay=False)
 
 
-def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+def option[Command: Callable[..., Any]](
+    flag: str, *names: str, **settings: Any
+) -> Callable[[Command], Command]:
     variable = "FEDSTRIDE_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(flag, *names, envvar=variable, show_default=True, **settings)
 
 
-def address(flag: str, **settings: Any) -> Callable[[Command], Command]:
+def address[Command: Callable[..., Any]](
+    flag: str, **settings: Any
+) -> Callable[[Command], Command]:
     def parse(
         context: click.Context, parameter: click.Parameter, text: str | None
     ) -> Address | None:

@@ -23,7 +23,7 @@ from fedstride.worker.rpc.channel import DEFAULT_LEASE
 from fedstride.worker.rpc.identity import read_invitation
 
 _NO = "", "0", "false", "f", "no", "n", "off"  # as the command line reads them
-_loops: WeakValueDictionary[Path, Generator[Round, None, None]] = WeakValueDictionary()
+_loops: WeakValueDictionary[Path, Generator[Round]] = WeakValueDictionary()
 
 
 def join(
@@ -38,7 +38,7 @@ def join(
     require_secure_aggregation: bool = False,
     evaluate: Evaluate | None = None,
     test_examples: int | None = None,
-) -> Generator[Round, None, None]:
+) -> Generator[Round]:
     """Train `model` in a federation, with one pass of your loop's body for each round.
 
     The body starts with the round's global in the model, and what it leaves there is the site's
@@ -72,7 +72,7 @@ def membership_of(
     )
 
 
-def start(script: Script, membership: Membership) -> Generator[Round, None, None]:
+def start(script: Script, membership: Membership) -> Generator[Round]:
     # As when a notebook's cell is run again. The folder's lock does not keep out its own process.
     if earlier := _loops.get(path := membership.state.path):
         earlier.close()
@@ -93,7 +93,7 @@ def planned_rounds(membership: Membership) -> int:
     return directive.run_info.rounds if directive else 1
 
 
-def _rounds(script: Script, membership: Membership) -> Generator[Round, None, None]:
+def _rounds(script: Script, membership: Membership) -> Generator[Round]:
     with closing(Ranks()) as ranks, script.hooks.attached():
         yield from lead(script, ranks, membership) if ranks.is_first else follow(script, ranks)
 

@@ -33,7 +33,7 @@ class _Left(SharedError):
     """The script left its loop, by a break or an exception. A generator is not told which."""
 
 
-def lead(script: Script, ranks: Ranks, membership: Membership) -> Generator[Round, None, None]:
+def lead(script: Script, ranks: Ranks, membership: Membership) -> Generator[Round]:
     worker_thread, followers, holds_final = WorkerThread(script.model), Followers(ranks), False
     with (
         suppress(_Left),

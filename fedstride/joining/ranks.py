@@ -108,7 +108,7 @@ class Followers:
             _share_final_model(self._ranks, model)
 
 
-def follow(script: Script, ranks: Ranks) -> Generator[Round, None, None]:
+def follow(script: Script, ranks: Ranks) -> Generator[Round]:
     while message := b"".join(ranks.receive()):
         if ranks.agree(False):
             run_info = pb.RunInfo.FromString(b"".join(ranks.receive()))

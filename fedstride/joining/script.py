@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,8 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.losses import Losses
 from fedstride.worker.training.schedule import Schedule
 
-Evaluate: TypeAlias = Callable[[Any], Mapping[str, Tensor | float]]
-Agree: TypeAlias = Callable[[int], int]
+type Evaluate = Callable[[Any], Mapping[str, Tensor | float]]
+type Agree = Callable[[int], int]
 """Gives every rank the number that rank 0 passed."""
 
 
@@ -142,7 +142,7 @@ def _score(model: nn.Module, evaluate: Evaluate) -> dict[str, float]:
             module.training = mode
     try:
         return {str(name): float(value) for name, value in scores.items()}
-    except (AttributeError, TypeError, ValueError, RuntimeError):
+    except AttributeError, TypeError, ValueError, RuntimeError:
         raise FedstrideError(
             'join\'s evaluate must return one number for each name, as in {"accuracy": 0.9}.'
         ) from None

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 class Launch(NamedTuple):
     """What every command that runs a coordinator is given."""
 
-    job: "Job"
+    job: Job
     folder: Path
     """Where the job's files are."""
-    state: "CoordinatorFolder"
+    state: CoordinatorFolder
     device: str
     threads: int | None
-    monitors: "Monitors"
+    monitors: Monitors

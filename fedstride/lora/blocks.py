@@ -91,7 +91,7 @@ class Blocks:
             if whole[: len(tokens)] != tokens:  # some templates rewrite earlier turns
                 yield tokens, labels
                 labels = []
-            begin = max(sum(takewhile(bool, map(eq, prompt, whole))), len(labels))
+            begin = max(sum(takewhile(bool, map(eq, prompt, whole, strict=False))), len(labels))
             tokens, labels = whole, labels + [UNSCORED] * (begin - len(labels)) + whole[begin:]
         if set(labels) <= {UNSCORED}:
             raise ValueError("it has no answer of the assistant's to learn from")

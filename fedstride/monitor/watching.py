@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -26,7 +26,6 @@ from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.metrics import HistoryReader, Line
 from fedstride.coordinator.status import Status, WorkerStatus, read_status
 
-Value = TypeVar("Value")
 _LIVE_WORKERS = 12
 _INTERVAL = 0.5  # seconds between looks, under `status --watch`
 
@@ -74,7 +73,7 @@ def watching(state: CoordinatorFolder, monitors: Monitors) -> Iterator[Callable[
         yield watch
 
 
-def _until_it_fails(name: str, monitor: Callable[[Value], None]) -> Callable[[Value], None]:
+def _until_it_fails[Value](name: str, monitor: Callable[[Value], None]) -> Callable[[Value], None]:
     """A monitor that fails is named once, and is not called again."""
     has_failed = False
 

@@ -99,7 +99,7 @@ class ProcessPool(Pool):
     def _reporting_failure(self, runner: int) -> Iterator[None]:
         try:
             yield
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             self._processes[runner].join()
             processes.follow_failure(self._processes[runner])
 

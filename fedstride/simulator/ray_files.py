@@ -53,6 +53,6 @@ def _is_der_key(content: bytes) -> bool:
         load_der_private_key(content, None)
     except ValueError:
         return False
-    except (TypeError, UnsupportedAlgorithm):  # it has a password, or is of an unknown kind
+    except TypeError, UnsupportedAlgorithm:  # it has a password, or is of an unknown kind
         pass
     return True

@@ -57,7 +57,7 @@ def simulate_job(launch: Launch, runners: int | None, ray: str | None) -> None:
 
 
 @contextmanager
-def open_simulation(launch: Launch, runners: int | None, ray: str | None) -> Iterator["Simulation"]:
+def open_simulation(launch: Launch, runners: int | None, ray: str | None) -> Iterator[Simulation]:
     """`runners` is how many sites train at once, and `ray` is the address of a cluster."""
     job, folder, state, device, threads, _ = launch
     job.require_task("simulate")

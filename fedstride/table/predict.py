@@ -125,7 +125,7 @@ def _as_csv(table: pd.DataFrame, rows: Rows, ending: str) -> str:
     return text.getvalue()
 
 
-def _as_text(column: "pd.Series[Any]", has_comma: bool) -> list[str]:
+def _as_text(column: pd.Series[Any], has_comma: bool) -> list[str]:
     cells = column.to_numpy(object)
     if infer_dtype(cells, skipna=False) != "string":
         cells = np.where(pd.isna(cells), "", cells)
@@ -152,7 +152,7 @@ def _write_parquet(table: pd.DataFrame, path: Path) -> None:
     for name, column in table.items():
         try:
             columns.append(pyarrow.array(column))
-        except (pyarrow.ArrowInvalid, pyarrow.ArrowTypeError):  # a worksheet's mixed column
+        except pyarrow.ArrowInvalid, pyarrow.ArrowTypeError:  # a worksheet's mixed column
             columns.append(pyarrow.array(column.map(str)))
         names.append(_unused(str(name), names))
     with path.open("wb") as file:

@@ -31,7 +31,7 @@ class Column(_Strict):
     optional: bool = False
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Column":
+    def _consistent(self) -> Column:
         if [self.range, self.dates, self.categories].count(None) != 2:
             raise ValueError("needs exactly one of range, dates and categories")
         ends: list[Any] = self.range or self.dates or []
@@ -78,7 +78,7 @@ class Schema(_Strict):
     penalty: float = Field(1.0, ge=0)
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Schema":
+    def _consistent(self) -> Schema:
         if self.label not in self.columns:
             raise ValueError(f"has no entry in columns for the label, {self.label!r}")
         if twice := _repeated(map(name_key, self.columns)):

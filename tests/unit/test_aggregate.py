@@ -21,7 +21,7 @@ def combine(tmp_path_factory):
             path.write_bytes(tensor.view(torch.uint8).numpy().tobytes())
         packing = Packing([TensorSpec(("x",), dtype, (len(start),), "buffer")])
         sizes = shares(dict(enumerate(examples for _, examples in updates)), None).values()
-        updates = Updates(packing, paths[0], list(map(Contribution, paths[1:], sizes)))
+        updates = Updates(packing, paths[0], list(map(Contribution, paths[1:], sizes, strict=True)))
         result = b"".join(Mean(None, updates).blocks())
         return torch.frombuffer(bytearray(result), dtype=getattr(torch, dtype)).tolist()
 

@@ -22,7 +22,7 @@ def test_each_row_goes_to_one_site_and_the_seed_decides_which(name, sites, seed)
     first, again = (SPLITS[name](LABELS[:300], sites, seed=seed) for _ in range(2))
     assert len(first) == sites
     assert sorted(np.concatenate(first)) == list(range(300))
-    assert all(map(np.array_equal, first, again))
+    assert all(map(np.array_equal, first, again, strict=True))
 
 
 @pytest.mark.parametrize("name", SPLITS)

@@ -67,7 +67,7 @@ class _Record(BaseModel):
     def of(self, run: str) -> Ledger:
         return self.runs.get(run, Ledger())
 
-    def plus(self, run: str, cost: tuple[Mechanism, int]) -> "_Record":
+    def plus(self, run: str, cost: tuple[Mechanism, int]) -> _Record:
         runs = self.runs | {run: self.of(run).plus(*cost)}
         return _Record(total=self.total.plus(*cost), runs=runs)
 

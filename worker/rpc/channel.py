@@ -107,7 +107,7 @@ def diagnose(credential: Credential) -> Cause:
     address = Address.parse(credential.address)
     try:
         connection = socket.create_connection(address, _PROBE_SECONDS)
-    except (socket.gaierror, UnicodeError):
+    except socket.gaierror, UnicodeError:
         return Cause(f"the name {address.host} does not resolve; check DNS, or pass --coordinator")
     except ConnectionRefusedError:
         return Cause(f"nothing listens on port {address.port}; is the coordinator up?")

@@ -71,7 +71,7 @@ class Identity:
         """Enrol with a new invitation, if there is one, and say whether there was."""
         try:
             offered = self._invitation()
-        except (FedstrideError, OSError):
+        except FedstrideError, OSError:
             return False
         if offered is None or offered.chain == self._record.invitation:
             return False

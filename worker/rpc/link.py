@@ -117,7 +117,7 @@ class Link:
             self._identity.enrol_again()
 
     def _heartbeats(
-        self, outgoing: "queue.SimpleQueue[pb.Heartbeat | None]"
+        self, outgoing: queue.SimpleQueue[pb.Heartbeat | None]
     ) -> Iterator[pb.Heartbeat]:
         while True:
             try:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import grpc
 
@@ -20,8 +19,6 @@ from fedstride.worker.rpc.directives import Directive
 from fedstride.worker.rpc.identity import Identity
 from fedstride.worker.storage.outbox import Upload
 from fedstride.worker.storage.store import GlobalStore
-
-Result = TypeVar("Result")
 
 
 class _Truncated(Exception):
@@ -95,7 +92,9 @@ class Transfers:
             self.store.durable.result()
         raise _Truncated
 
-    def _retry(self, call: str, attempt: Callable[[_Stub], Result], directive: Directive) -> Result:
+    def _retry[Result](
+        self, call: str, attempt: Callable[[_Stub], Result], directive: Directive
+    ) -> Result:
         """Retry over a broken link, until the directive is withdrawn."""
         permanent, failures = PermanentErrors(call), 0
         while True:

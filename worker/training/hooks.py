@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.numpy import load
@@ -20,9 +20,9 @@ from fedstride.common.training.loading import seed_everything
 from fedstride.common.training.weights import Weights, as_bytes, is_masked, unpack, widened
 from fedstride.proto import federation_pb2 as pb
 
-Check: TypeAlias = Callable[[], None]
+type Check = Callable[[], None]
 """Raises if the round is over."""
-Changes: TypeAlias = list[tuple[dict[str, Any], str, Any]]
+type Changes = list[tuple[dict[str, Any], str, Any]]
 """Each group of an optimiser that was changed, with the key and its earlier value."""
 _requires_grad = attrgetter("requires_grad")
 
@@ -41,7 +41,7 @@ class Inputs(NamedTuple):
         named = self.start, self.anchor, self.shared, self.arrays, *self.state.values()
         return [path for path in named if path]
 
-    def moved(self, move: Callable[[Path], Path]) -> "Inputs":
+    def moved(self, move: Callable[[Path], Path]) -> Inputs:
         """The same files, in another place."""
         others = self.anchor, self.shared, self.arrays
         anchor, shared, arrays = (move(path) if path else None for path in others)
@@ -116,7 +116,10 @@ class AlgorithmHooks:
         if caps := self._local.betas:
             for group in (each for each in groups_of(optimizer) if "betas" in each):
                 changes.append((group, "betas", group["betas"]))
-                group["betas"] = (*map(_capped, group["betas"], caps), *group["betas"][2:])
+                group["betas"] = (
+                    *map(_capped, group["betas"], caps, strict=False),
+                    *group["betas"][2:],
+                )
         return changes
 
     def _open(self, assignment: pb.Assignment, inputs: Inputs, steps: int, optimizer: Any) -> None:

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from fedstride.common.job.schema import Local
 from fedstride.worker.training.hooks import scale_rates, undo
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Schedule:
         done = min(1.0, (elapsed - warmup) / (self.rounds - warmup))
         return 1 - done if self.local.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
 
-    def applied(self, optimizer: Any, steps: Iterable[T]) -> Iterator[T]:
+    def applied[T](self, optimizer: Any, steps: Iterable[T]) -> Iterator[T]:
         """Yield each step's data, with the optimiser's rates scaled for that step."""
         for index, data in enumerate(steps):
             changes = scale_rates(optimizer, self.factor(index))

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeAlias
 
 from pydantic import ValidationError
 
@@ -58,7 +57,7 @@ class Session:
         self.weights.load(self.weights.manifest.frozen, map_file(path))
         self.has_frozen = True
 
-    def train(self, work: "Work", extra_seed: str = "") -> Payload:
+    def train(self, work: Work, extra_seed: str = "") -> Payload:
         """Score, then train. The tensors may be the model's memory, valid until the next call."""
         assignment, inputs = work.assignment, work.inputs
         self.hooks.extra_seed = extra_seed
@@ -128,8 +127,8 @@ class Work:
         return lengths(self.session.packing, self.inputs.start, trained.tensors)["trainable"]
 
 
-Make: TypeAlias = Callable[[], Payload]
-UpdateFilter: TypeAlias = Callable[[Work, Make], Payload]
+type Make = Callable[[], Payload]
+type UpdateFilter = Callable[[Work, Make], Payload]
 """Changes the update that `make` gives, which is that of the filters before it in the list.
 
 A filter that has an update already need not call `make`, and then nothing is trained.

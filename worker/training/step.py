@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from fedstride.common.training.task import Counted, Task
 from fedstride.worker.training.hooks import AlgorithmHooks
 from fedstride.worker.training.losses import Losses
 
-Loss: TypeAlias = Callable[[nn.Module, Any], Tensor]
+type Loss = Callable[[nn.Module, Any], Tensor]
 
 
 class PlainSGD:
@@ -40,7 +40,7 @@ class PlainSGD:
                     parameter.add_(parameter.grad, alpha=-lr)
 
 
-AnyOptimizer: TypeAlias = torch.optim.Optimizer | PlainSGD
+type AnyOptimizer = torch.optim.Optimizer | PlainSGD
 
 
 def training_loss(task: Task, local: Local, device: torch.device) -> Loss:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from fedstride.common.errors import FedstrideError
 
-Floats: TypeAlias = NDArray[np.float64]
-Mask: TypeAlias = NDArray[np.bool_]
+type Floats = NDArray[np.float64]
+type Mask = NDArray[np.bool_]
 
 
 class TableError(FedstrideError):
@@ -24,11 +24,11 @@ class Cells:
     Arrays given to and from these methods have one entry for each of `distinct`.
     """
 
-    def __init__(self, source: str, name: str, column: "pd.Series[Any]") -> None:
+    def __init__(self, source: str, name: str, column: pd.Series[Any]) -> None:
         self.name, self._source, self._rows = name, source, column.index
         try:
             self._codes, distinct = pd.factorize(column)
-        except (TypeError, NotImplementedError):  # Parquet's lists and records
+        except TypeError, NotImplementedError:  # Parquet's lists and records
             self._codes, distinct = pd.factorize(column.map(str))
         self.distinct: list[Any] = distinct.tolist()
         if (is_null := self._codes < 0).any():

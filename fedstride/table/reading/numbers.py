@@ -29,7 +29,7 @@ def to_number(cell: Any, decimal: str = "point") -> float:
         cell = cell.translate(_SWAPPED) if "." in cell else cell.replace(",", ".")
     try:
         return math.nan if type(cell) is str and "_" in cell else float(cell)
-    except (TypeError, OverflowError):
+    except TypeError, OverflowError:
         return math.nan
     except ValueError:
         return _formatted(tidy(cell).translate(_SIGNS).strip())

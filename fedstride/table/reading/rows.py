@@ -36,7 +36,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.data)
 
-    def only(self, kept: Mask) -> "Rows":
+    def only(self, kept: Mask) -> Rows:
         return self if kept.all() else replace(self, data=self.data[kept])
 
     @cached_property

@@ -144,7 +144,7 @@ def test_a_round_that_is_rolled_back_is_not_opened_without_a_revoked_site(fed):
     for process in (fed.coordinator("--set=rounds=3"), *fed.workers(3)):
         process.succeeds()
     assert [len(line["workers"]) for line in fed.lines()] == [4, 0, 3]
-    means = [15 / 4, 15 / 4, 15 / 4 + pace(3) * (14 / 3 - 15 / 4)]
+    means = [15 / 4, 15 / 4, 15 / 4 + (14 / 3 - 15 / 4) / 2]  # with no momentum, a pace of 1/2
     assert fed.model()["w"].item() == pytest.approx(averaged(means), abs=1e-12)
 
 

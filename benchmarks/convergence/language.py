@@ -91,8 +91,7 @@ class Classifier(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         mask = tokens > 0
-        with torch.autocast("cpu", torch.bfloat16):
-            states = self.encoder(input_ids=tokens, attention_mask=mask).last_hidden_state
+        states = self.encoder(input_ids=tokens, attention_mask=mask).last_hidden_state
         return self.head((states * mask.unsqueeze(2)).sum(1) / mask.sum(1, keepdim=True))
 
 
@@ -121,11 +120,7 @@ class AdaptedDefinitions(Definitions):
         from peft import LoraConfig, inject_adapter_in_model
 
         adapters = LoraConfig(r=8, lora_alpha=16, target_modules=["query", "value", "dense"])
-        encoder = inject_adapter_in_model(adapters, super().encoder())
-        for layer in encoder.modules():
-            if isinstance(layer, nn.Linear) and not layer.weight.requires_grad:
-                layer.bfloat16()  # which autocast would otherwise do at every step
-        return encoder
+        return inject_adapter_in_model(adapters, super().encoder())
 
 
 class DefinitionsWithMomentum(WithMomentum, Definitions): ...

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import softplus
+from torch.utils.data import TensorDataset
 
 import fedstride
 from tests.support.scripts import Point, climber, site, weights_job
@@ -63,3 +64,29 @@ def test_a_generator_settles_on_the_data_in_spite_of_its_discriminator(fed):
             softplus(-judge(fake)).mean().backward()
             making.step()
     assert (maker.bias - 2).norm() < 0.4
+
+
+class Steepening(fedstride.Task):
+    """Under Adam, with a slope of 1 in round 1 and of 3 in round 2."""
+
+    def model(self):
+        return Point()
+
+    def begin_round(self, model, number, rounds):
+        self.slope = 2 * number - 1
+
+    def optimizer(self, parameters, lr):
+        return torch.optim.Adam(parameters, lr)
+
+    def train_data(self, site):
+        return TensorDataset(torch.zeros(1))
+
+    def loss(self, model, batch):
+        return model() * self.slope
+
+
+@pytest.mark.parametrize(("keep", "step"), [(None, 3 / math.sqrt(9.99 / 1.99)), (False, 1)])
+def test_a_task_keeps_adams_second_moment_unless_the_job_forbids_it(fed, keep, step):
+    fed.tasks, local = __file__, {"lr": 1, "keep_optimizer": keep}
+    fed.job("Steepening", 2, 1, local=local, algorithm=PLUS).run().succeeds()
+    assert fed.model()["w"].item() == pytest.approx((0.5 + SECOND_PACE * step) * 1.2)

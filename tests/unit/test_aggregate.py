@@ -4,10 +4,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedstride.common.job.schema import Job
 from fedstride.common.storage.blobs import CHUNK
 from fedstride.common.tensors.deltas import shares
 from fedstride.common.tensors.packing import Packing, TensorSpec
+from fedstride.common.tensors.sums import Sums
 from fedstride.coordinator.aggregation.aggregator import Contribution, Mean, Updates
+from fedstride.coordinator.aggregation.next_global import aggregator_for
 
 
 @pytest.fixture(scope="module")
@@ -61,3 +64,16 @@ def test_blocks_join_up(combine):
 @given(st.lists(st.floats(width=32), min_size=1), st.lists(st.integers(1, 10**10), min_size=1))
 def test_what_no_site_changed_is_unchanged(combine, values, sizes):
     assert repr(combine("float32", values, *[(values, size) for size in sizes])) == repr(values)
+
+
+def test_a_robust_aggregate_bounds_each_sketch_and_ignores_the_sites_sizes(tmp_path):
+    # The lengths are 1/4, 1/2 and the root of 2, so the last is shrunk to 1/2.
+    sketches, paths = [[0.25, 0], [0, 0.5], [-1, -1]], [tmp_path / name for name in "abc"]
+    for path, sketch in zip(paths, sketches, strict=True):
+        path.write_bytes(np.float32(0).tobytes() + np.float16(sketch).tobytes())
+    packing = Packing([TensorSpec(("x",), "float32", (1,), "trainable")])
+    contributions = list(map(Contribution, paths, [0.01, 0.01, 0.98], strict=True))
+    job = Job(task="task.py:T", rounds=1, workers={"count": 3}, algorithm={"aggregate": "median"})
+    median = aggregator_for(job, Updates(packing, paths[0], contributions))
+    found = median.add_sums(Sums.of({"sketch": [2]}, coarse=["sketch"]))
+    assert found == pytest.approx((np.array([0.25, 0.5]) - 0.5**1.5) / 3)

@@ -77,4 +77,5 @@ class StridePlus(Preconditioned, Stride):
         # Momentum makes up for a low pace, so it is raised again when the momentum has restarted.
         without_momentum = 1 - numbers.get("momentum", 0.0) - numbers.get("ahead", 0.0)
         least = max(cooled, 1 - self.momentum, self.first_pace * without_momentum)
+        least *= numbers.get("backoff", 1.0)
         return float(np.interp(numbers.get("alignment", 0.0), self.aligned, (least, 1)))

@@ -1,5 +1,6 @@
 """The coordinator's half of `stride-plus`: it passes the sketch on, and sets the momentum."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -47,6 +48,8 @@ class StridePlus(Sketching):
     """They blow up if a move overshoots, and is this many times the longest earlier one."""
     rise = 0.4
     """The most that the alignment gains in a round, so that no one odd move lifts the pace far."""
+    least_backoff = 0.3
+    """While the moves overshoot, the pace is multiplied by ever less, down to this."""
 
     def __init__(self, momentum: float, precondition: bool) -> None:
         self.momentum, self.precondition = momentum, precondition
@@ -78,6 +81,7 @@ class StridePlus(Sketching):
         applied = self.numbers.get("momentum", 0.0) + self.numbers.get("ahead", 0.0)
         alignment = float(cosines(move - applied * earlier[0], earlier[:1])[0])
         alignment = min(alignment, self.numbers.get("alignment", 0.0) + self.rise)
+        backoff = self.numbers.get("backoff", 1.0) * math.exp(alignment)
         self._age += 1
         if self._needs_restart(move, earlier, alignment):
             if self.momentum and self._ramp < self.longest_ramp:
@@ -91,6 +95,7 @@ class StridePlus(Sketching):
             "ahead": self._ahead,
             "momentum": max(0.0, self._momentum_at(self._age) - self._ahead),
             "alignment": alignment,
+            "backoff": min(1.0, max(self.least_backoff, backoff)),
         }
 
     def _needs_restart(self, move: Array, earlier: Array, alignment: float) -> bool:

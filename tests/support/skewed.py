@@ -50,11 +50,11 @@ def by_definition(sites=1, *, precondition=True):
     moments = np.mean([x.T @ x / (x * x).sum() for x, _ in data], axis=0)
     basis = np.random.RandomState(0).standard_normal((WIDTH, RANK))
     history, shrink, gain, alignment = [np.full((2, WIDTH), 0.1)] * 2, np.eye(WIDTH), 1, 0
-    plain = 0
+    plain, backoff = 0, 1
     for age in range(ROUNDS):
         anchor, start = history[-2:]
         momentum = age / (age + 4)
-        pace = np.interp(alignment, [0.25, 0.6], [0.5 / np.sqrt(1 + age / 10), 1])
+        pace = np.interp(alignment, [0.25, 0.6], [backoff * 0.5 / np.sqrt(1 + age / 10), 1])
         method = shrink, gain, plain, pace, momentum
         updates, agreements = zip(
             *(_train(start, anchor, *each, *method) for each in data), strict=True
@@ -64,6 +64,7 @@ def by_definition(sites=1, *, precondition=True):
         last, added = start - anchor, history[-1] - start - momentum * (start - anchor)
         cosine = age and np.vdot(added, last) / np.linalg.norm(added) / np.linalg.norm(last)
         alignment = min(cosine, alignment + 0.4)
+        backoff = np.clip(backoff * np.exp(alignment), 0.3, 1)
         if precondition:
             basis = np.linalg.qr(basis)[0]
             product = moments @ basis

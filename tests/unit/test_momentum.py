@@ -98,6 +98,16 @@ def test_a_look_ahead_that_outlasts_a_restart_is_not_taken_for_alignment():
     assert coordinator.numbers["alignment"] == pytest.approx(0)
 
 
+def test_the_pace_backs_off_while_the_moves_overshoot_and_then_recovers():
+    # Twice the gradients take back some of the momentum, and then they push on.
+    coordinator, found = Coordinator(), []
+    for move in [1, 0.1, 0.01, *[1] * 6]:
+        coordinator.close(coordinator.start + move)
+        found.append(coordinator.numbers["backoff"])
+    assert [*found[:3], found[-1]] == pytest.approx([1, np.exp(-1), 0.3, 1])
+    assert one_step(1, 0, -1, {"backoff": 0.3}, 0, None) == pytest.approx(0.15)
+
+
 def test_the_alignment_rises_by_steps():
     coordinator, found = Coordinator(), []
     for _ in range(4):
@@ -117,7 +127,7 @@ def speed(present):
     """The move a round in the end, on a slope of 1. `present(dice, number)` says who takes part."""
     dice, coordinator, held, history = np.random.default_rng(0), Coordinator(), {}, [0.0]
     for number in range(1, 200):
-        updates, numbers = [], coordinator.numbers | {"alignment": 0}
+        updates, numbers = [], coordinator.numbers | {"alignment": 0, "backoff": 1}
         for index in present(dice, number):
             last, anchor = held.get(index, (number, None))
             held[index] = number, history[-1]

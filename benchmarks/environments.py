@@ -9,9 +9,9 @@ from pathlib import Path
 from benchmarks.processes import require_loopback_only
 
 DEFAULT_FOLDER = Path("build/bench")
-TORCH = "torch==2.16.0"
+TORCH, PSUTIL = "torch==2.16.0", "psutil==7.2.2"  # benchmarks.processes imports psutil
 REQUIREMENTS = {
-    "flower": ["flwr[simulation]==1.47.0", TORCH],
+    "flower": ["flwr[simulation]==1.47.0", TORCH, PSUTIL],
     "nvflare": ["nvflare==2.9.0", TORCH],
 }
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import tempfile
@@ -12,6 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+
+import psutil
 
 POLL_SECONDS = 0.1
 POLLS_PER_SCAN = 10  # a scan of all processes takes milliseconds from the contender
@@ -47,8 +48,8 @@ class Process:
                 stdout=output,
                 stderr=output,
             )
-        # A descriptor names one process for good, whereas an id may be given to a stranger.
-        self._descriptors = {self._popen.pid: os.pidfd_open(self._popen.pid)}
+        # psutil tells a process from a stranger that has been given its id.
+        self._members = {self._popen.pid: psutil.Process(self._popen.pid)}
 
     def has_finished(self) -> bool:
         """Raises if the command failed."""
@@ -62,28 +63,23 @@ class Process:
         self.has_finished()
 
     def read_memory(self) -> None:
-        self.peak_mb = max(self.peak_mb, sum(map(_high_water_mb, self._descriptors)))
+        self.peak_mb = max(self.peak_mb, sum(map(_high_water_mb, self._members)))
 
     def find_descendants(self, children: dict[int, list[int]]) -> None:
-        for pid, descriptor in list(self._descriptors.items()):
-            try:
-                signal.pidfd_send_signal(descriptor, 0)
-            except ProcessLookupError:
-                os.close(self._descriptors.pop(pid))
-        parents = list(self._descriptors)
+        self._members = {pid: each for pid, each in self._members.items() if each.is_running()}
+        parents = list(self._members)
         while parents:
-            for child in set(children[parents.pop()]) - self._descriptors.keys():
-                with suppress(ProcessLookupError):
-                    self._descriptors[child] = os.pidfd_open(child)
+            for child in set(children[parents.pop()]) - self._members.keys():
+                with suppress(psutil.NoSuchProcess):
+                    self._members[child] = psutil.Process(child)
                     parents.append(child)
 
     def kill(self) -> None:
         self.find_descendants(_children_by_parent())
-        for descriptor in self._descriptors.values():
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(descriptor, signal.SIGKILL)
-            os.close(descriptor)
-        self._descriptors.clear()
+        for member in self._members.values():
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        self._members.clear()
         self._popen.wait()
 
 

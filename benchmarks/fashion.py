@@ -9,14 +9,15 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from benchmarks.contenders.fedstride import DEFAULT, FEDSTRIDE, lines
+from benchmarks.contenders.fedstride import FEDSTRIDE, lines
 from benchmarks.environments import DEFAULT_FOLDER
 from benchmarks.processes import Run
 from benchmarks.report import table
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "fashion"
+OURS = "stride"  # it sends no sketch, so the bytes show compression alone
 TARGET, SMOOTHING = 0.84, 3
-RATES = 0.025, 0.05, 0.1, 0.2, 0.4
+RATES = 0.025, 0.05, 0.1, 0.2
 TUNING_SEED, SEEDS = 9, (0, 1, 2)
 
 
@@ -53,12 +54,12 @@ def tuned_rate(name: str) -> float:
 
 
 def main() -> None:
-    rows = [[name, *tuning(name).values()] for name in ("fedavg", DEFAULT)]
+    rows = [[name, *tuning(name).values()] for name in ("fedavg", OURS)]
     print(table([f"Rounds to {TARGET:.0%} at lr", *map(str, RATES)], rows), end="\n\n")
     rows = []
     for compression in ("none", "int8", "int4"):
-        keys = {"local__lr": tuned_rate(DEFAULT), "transport__compression": compression}
-        curves = [curve(seed=seed, rounds=60, **keys) for seed in SEEDS]
+        keys = {"local__lr": tuned_rate(OURS), "transport__compression": compression}
+        curves = [curve(seed=seed, rounds=60, algorithm__name=OURS, **keys) for seed in SEEDS]
         finals = [100 * mean(line["holdout"]["accuracy"] for line in c[-10:]) for c in curves]
         each = ", ".join(f"{final:.2f}" for final in finals)
         traffic = curves[0][-1]["bytes_up"] + curves[0][-1]["bytes_down"]

@@ -11,7 +11,7 @@ from statistics import median
 from benchmarks import environments
 from benchmarks.contenders import fedstride
 from benchmarks.environments import DEFAULT_FOLDER
-from benchmarks.fashion import EXAMPLE, SEEDS, rounds_to_target, settings, tuned_rate
+from benchmarks.fashion import EXAMPLE, OURS, SEEDS, rounds_to_target, settings, tuned_rate
 from benchmarks.processes import Run, free_port
 from benchmarks.report import table
 from tests.support.proxy import Proxy
@@ -35,7 +35,8 @@ def start_flower(run: Run, port: int, ports: list[int], seed: int) -> None:
 def start_fedstride(run: Run, port: int, ports: list[int], seed: int, compression: str) -> None:
     for name in ("job.toml", "task.py"):
         shutil.copy(EXAMPLE / name, run.folder)
-    keys = {"local__lr": tuned_rate(fedstride.DEFAULT), "transport__compression": compression}
+    keys = {"local__lr": tuned_rate(OURS), "transport__compression": compression}
+    keys["algorithm__name"] = OURS
     fedstride.start_coordinator(run, port, *settings(rounds=1000, seed=seed, **keys))
     for index, each in enumerate(ports):
         fedstride.start_worker(run, index, "task.py:Fashion", "--coordinator", f"127.0.0.1:{each}")
@@ -65,7 +66,7 @@ def race(start: Callable[[Run, int, list[int], int], None], links: int, seed: in
 
 def main() -> None:
     environments.require_peers(["flower"], DEFAULT_FOLDER)
-    for name in ("fedavg", fedstride.DEFAULT):
+    for name in ("fedavg", OURS):
         tuned_rate(name)  # now, and not on anyone's clock
     for link in sys.argv[1:] or LINKS:
         links, seeds = LINKS[link]

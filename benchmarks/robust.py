@@ -19,9 +19,10 @@ SETTING = Setting(
 )
 METHODS = {  # each one's class, momentum and learning rate
     "stride-plus": ("AttackOnStridePlus", 0.85, 0.4),
+    "stride": ("AttackOnStride", 0.8, 0.1),
     "fedavg": ("AttackOnStride", 0.0, 0.2),
 }
-CASES = ("dirichlet 5", "stride-plus"), ("dirichlet 1", "stride-plus"), ("dirichlet 1", "fedavg")
+CASES = ("dirichlet 5", "stride"), *(("dirichlet 1", name) for name in METHODS)
 ATTACKS = {"No bad site": 1, "Flipped": -1, "100x": 100, "Flipped and 100x": -100}
 DEFENCES = {
     "mean": {},

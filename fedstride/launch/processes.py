@@ -1,5 +1,6 @@
 """The child processes of `run` and `simulate`."""
 
+import atexit
 import gc
 import importlib
 import logging
@@ -56,6 +57,7 @@ def _count_usable(choice: DeviceChoice) -> int:
 def start(name: str, level: int, body: Callable[[], None]) -> BaseProcess:
     importlib.import_module("torch._dynamo")  # which every optimiser imports on first use
     gc.freeze()  # so that no collection walks torch's objects, or copies them into each child
+    atexit.register(gc.unfreeze)  # or Triton's bindings report them as leaks at the end
     process = CONTEXT.Process(target=_child, args=(name, level, body), name=name or "coordinator")
     process.start()
     return process

@@ -128,3 +128,9 @@ def test_the_demo_loses_no_setting(fed):
 def test_a_demand_that_would_do_nothing_is_refused(fed, demand, message):
     worker = fed.job("Bowl", 1, 1).worker("a", demand)
     assert worker.wait() == 2 and message in worker.stderr
+
+
+def test_a_process_that_has_started_others_exits_in_silence():
+    code = "from fedstride.launch import processes; processes.start('', 0, lambda: None).join()"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")

@@ -100,7 +100,7 @@ HELD_OUT = {
     "encoder": _ENCODER,
     "lora": replace(_ENCODER, title="LoRA", task="AdaptedDefinitions", rate=0.00625),
 }
-"""The tasks that it first ran on when its design was fixed."""
+"""The tasks that it first ran on when its design was fixed. Its back-off was added after that."""
 SETTINGS = DESIGN | HELD_OUT
 
 

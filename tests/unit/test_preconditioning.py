@@ -1,6 +1,7 @@
 """Layers, sketches and the preconditioner, against whole matrices and numbers derived by hand."""
 
 import copy
+from contextlib import closing
 
 import pytest
 import torch
@@ -213,8 +214,8 @@ def test_a_few_training_steps_are_recorded_and_nothing_else():
 def test_an_activation_in_place_hides_no_step():
     model = nn.Sequential(nn.Linear(1, 1), nn.ReLU(inplace=True))
     model[0].bias.requires_grad_(False)
-    Recorder({layers_of(model)[0]: (seen := Seen())}, steps=1)
-    model(torch.full((1, 1, 1), 7.0)).backward()
+    with closing(Recorder({layers_of(model)[0]: (seen := Seen())}, steps=1)):
+        model(torch.full((1, 1, 1), 7.0)).backward()
     assert seen == [7]
 
 
@@ -222,8 +223,8 @@ def test_a_replaced_forward_with_other_inputs_goes_unsketched():
     module = nn.Linear(1, 1, bias=False)
     module.forward = lambda inputs: inputs[:1] @ module.weight
     sketch = LayerSketch(torch.ones(1, 1), torch.device("cpu"), part := torch.zeros(5))
-    Recorder({layers_of(module)[0]: sketch}, steps=1)
-    module(torch.ones(3)).backward()
+    with closing(Recorder({layers_of(module)[0]: sketch}, steps=1)):
+        module(torch.ones(3)).backward()
     sketch.write(None)
     assert not part.any()
 

@@ -54,10 +54,13 @@ def _count_usable(choice: DeviceChoice) -> int:
     return sum(not why_unusable(torch.device(name)) for name in choice.candidates())
 
 
+# Triton's bindings report the objects that `start` freezes as leaks, unless they are released.
+atexit.register(gc.unfreeze)
+
+
 def start(name: str, level: int, body: Callable[[], None]) -> BaseProcess:
     importlib.import_module("torch._dynamo")  # which every optimiser imports on first use
     gc.freeze()  # so that no collection walks torch's objects, or copies them into each child
-    atexit.register(gc.unfreeze)  # or Triton's bindings report them as leaks at the end
     process = CONTEXT.Process(target=_child, args=(name, level, body), name=name or "coordinator")
     process.start()
     return process

@@ -67,7 +67,8 @@ def _decays(optimizer: Any) -> dict[int, float]:
     decays: dict[int, float] = {}
     for group in groups_of(optimizer):
         adds = isinstance(optimizer, _ADDING_DECAY) and not group.get("decoupled_weight_decay")
-        decay = float(group.get("weight_decay", 0)) * (-1 if group.get("maximize") else 1) * adds
+        sign = -1 if group.get("maximize") else 1
+        decay = sign * float(group.get("weight_decay", 0)) if adds else 0.0
         if group.get("lr") != 0:
             decays |= dict.fromkeys(map(id, group["params"]), decay)
     return decays

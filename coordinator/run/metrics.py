@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
+from fedstride.common.scoring.details import Details, Point
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, Hasher, map_file
 
@@ -92,6 +93,17 @@ class History(BaseModel):
     new_sites: list[SiteLines] = []
 
 
+class SiteScores(BaseModel):
+    """One site's part of scores.json. Masks hide its pooled scores, and leave its means."""
+
+    examples: int = 0
+    test: Values = {}
+    intervals: dict[str, Point] = {}
+    """Of its `test` scores."""
+    alone: Values = {}
+    finetuned: Values = {}
+
+
 class FinalScores(BaseModel):
     """The content of scores.json: the scores of the published model."""
 
@@ -101,8 +113,17 @@ class FinalScores(BaseModel):
     """Those that `test` covers, and those of each score that covers fewer."""
     test: Values
     holdout: Values
+    alone: Values = {}
+    """Of each site's own model, on that site's test data."""
+    finetuned: Values = {}
+    """The same, of each site's fine-tuned model."""
     epsilon: float | None = None
     example_epsilon: float | None = None
+    by_site: dict[str, SiteScores] = {}
+    cross_site: dict[str, dict[str, Values]] = {}
+    """By the site whose own model it is, and then by the site whose data it was scored on."""
+    details: dict[str, Details] = {}
+    """Of the pooled scores in "test", "holdout", "alone" and "finetuned"."""
 
     def summary(self, members: int) -> str:
         covered = [f"tested at {len(self.sites)} of {members} sites"] if self.sites else []

@@ -1,0 +1,1 @@
+"""Pooled scores: the values that all sites' examples together give, from tallies that add up."""

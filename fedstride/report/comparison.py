@@ -1,6 +1,7 @@
 """What runs are compared by: their metrics, their settings, and the cost of the same quality."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from fedstride.report.reading import Cost, Run
 
 MOST_SHOWN = 16
 _SOURCES = ["holdout", "test", "train", "privacy"]
+_SPELLINGS = {"r2": "R²", "iou": "IoU", "dice": "Dice", "brier": "Brier score"}
+_SPELLINGS |= {name: name.upper() for name in ("auroc", "auprc", "f1", "rmse", "mse", "mae", "ece")}
 
 
 @dataclass(frozen=True)
@@ -21,35 +24,60 @@ class Metric:
     sign: int
     """1 if higher is better, and -1 if lower is."""
     is_percent: bool
+    is_pooled: bool = False
+
+    @property
+    def name(self) -> str:
+        """A pooled score's name as a paper spells it. Any other is the task's own text."""
+        name = self.key[1]
+        return _SPELLINGS.get(name, name.replace("_", " ")) if self.is_pooled else name
 
     @property
     def title(self) -> str:
-        return " ".join(self.key)
+        return f"{self.key[0]} {self.name}"
 
     def show(self, value: float | None) -> str:
         if value is None:
             return "not finite"
-        return f"{value:.1%}" if self.is_percent else f"{value:.4g}"
+        if self.is_percent:
+            return f"{value:.1%}"
+        has_decimals = self.is_pooled and (value == 0 or 0.01 <= abs(value) < 10)
+        return f"{value:.3f}" if has_decimals else f"{value:.4g}"
+
+    def show_change(self, change: float) -> str:
+        if self.is_percent:
+            return f"{100 * change:+.1f} pt"
+        return f"{change:+.3f}" if 0.001 <= abs(change) < 10 else f"{change:+.3g}"
 
 
 def metrics_of(runs: Sequence[Run], first: str | None) -> list[Metric]:
-    """The runs' metrics. The first is the one asked for, or the best guide that most runs have."""
-    keys = list(dict.fromkeys(key for run in runs for key in (*run.curves, *run.site_scores)))
-    asked = [key for key in keys if first in (key[1], " ".join(key))]
+    """The runs' metrics. The first is the one asked for, a pooled one, or one that most have."""
+    keys = list(dict.fromkeys(key for run in runs for key in run.metrics()))
+    asked = [key for key in keys if is_named(key, first)]
     if first and keys and not asked:
         known = listing([" ".join(key) for key in keys], most=MOST_SHOWN)
         raise FedstrideError(f"No run has a metric named {first}. They have: {known}.")
 
+    pooled = Counter(key for run in runs for key in run.pooled_keys() if key in (asked or keys))
+    lead = max(pooled, key=pooled.__getitem__, default=None)
+
     def prominence(key: Key) -> tuple[object, ...]:
         source, name = key
-        is_score, absent = source in _SOURCES[:2], sum(key not in run.curves for run in runs)
+        is_score, absent = source in _SOURCES[:2], sum(not run.has(key) for run in runs)
         familiarity = {"accuracy": 0, "loss": 1}.get(name.lower(), 2)
-        return key not in asked, not is_score, absent, _SOURCES.index(source), familiarity
+        usual = not is_score, absent, _SOURCES.index(source), familiarity
+        return key not in asked, key != lead, *usual
 
+    pooled_names = {name for run in runs for name in run.pooled}
     return [
-        Metric(key, _sign(key, runs), _is_percent(key, runs))
+        Metric(key, _sign(key, runs), _is_percent(key, runs), key[1] in pooled_names)
         for key in sorted(keys, key=prominence)
     ]
+
+
+def is_named(key: Key, name: str | None) -> bool:
+    """Whether --metric means it, as in "auroc" or "holdout AUROC"."""
+    return name is not None and name.lower() in (key[1].lower(), " ".join(key).lower())
 
 
 def _sign(key: Key, runs: Sequence[Run]) -> int:

@@ -20,6 +20,8 @@ from fedstride.coordinator.run.state import Checkpoint, RunState
 from fedstride.coordinator.status import read_status
 from fedstride.report.attendance import Attendance
 
+_DATA = ["test", "holdout"]
+
 
 class Cost(NamedTuple):
     """What a run had spent by the end of a round."""
@@ -62,6 +64,8 @@ class Run:
             if run.model.published_after == run.round:
                 self.published = run.model.published
             finished = run.round - bool(run.metrics.unscored)  # which has no line yet
+        self.pooled = _pooled_names(self.job, self.published)
+        """The scores that are of all sites' examples pooled, with the leading one first."""
         self.attendance = Attendance(finished, [worker.name for worker in self.status.workers])
         # Later lines were written while we read, or a rollback has yet to remove them.
         for line in HistoryReader(state.metrics, Line):
@@ -70,10 +74,29 @@ class Run:
         site_lines = HistoryReader(state.site_metrics, SiteLines)
         self._add_sites(each for each in site_lines if each.round <= finished)
 
+    def metrics(self) -> list[Key]:
+        """Every metric that a round, a site or the published model has."""
+        published = [(part, name) for part in _DATA for name in getattr(self.published, part, {})]
+        return list(dict.fromkeys([*self.curves, *self.site_scores, *published]))
+
+    def pooled_keys(self) -> list[Key]:
+        """Those of the pooled scores that have a value, with the leading one first."""
+        keys = [(source, name) for source in _DATA for name in self.pooled]
+        return [key for key in keys if self.has(key)]
+
+    def has(self, key: Key) -> bool:
+        """Whether a round or the published model has a finite value of it."""
+        return bool(self.curves.get(key)) or self._published(key) is not None
+
+    @property
+    def has_bare_accuracy(self) -> bool:
+        """Whether it reports accuracy, with no pooled score to tell skill from a common class."""
+        names = (name for source, name in self.metrics() if source in _DATA)
+        return not self.pooled and any("accuracy" in name.lower() for name in names)
+
     def result(self, key: Key) -> tuple[int, float]:
         """The published model's round and score or, if it has none, the last round's."""
-        scores = getattr(self.published, key[0], {})
-        if self.published and (value := scores.get(key[1])) is not None and math.isfinite(value):
+        if self.published and (value := self._published(key)) is not None:
             return self.published.round, value
         return next(reversed(self.curves[key].items()))
 
@@ -85,7 +108,14 @@ class Run:
 
     def values(self, key: Key) -> list[float]:
         at_sites = [score.value for score in self.site_scores.get(key, {}).values()]
-        return [*self.curves.get(key, {}).values(), *filter(None, at_sites)]
+        return [
+            *self.curves.get(key, {}).values(),
+            *filter(None, [*at_sites, self._published(key)]),
+        ]
+
+    def _published(self, key: Key) -> float | None:
+        value: float | None = getattr(self.published, key[0], {}).get(key[1])
+        return value if value is not None and math.isfinite(value) else None
 
     def _add_round(self, line: Line) -> None:
         traffic = self.total.bytes + line.bytes_up + line.bytes_down
@@ -115,6 +145,14 @@ class Run:
         for name, (test, number, examples) in tested.items():
             for metric, value in test.items():
                 self.site_scores["test", metric][name] = Score(value, number, examples)
+
+
+def _pooled_names(job: dict[str, Any], published: FinalScores | None) -> list[str]:
+    names = list(job.get("scores") or [])
+    for details in published.details.values() if published else []:
+        names += [*details.intervals, *details.no_skill]
+    followed = job.get("stop", {}).get("metric", "").lower()
+    return sorted(dict.fromkeys(names), key=lambda name: name.lower() != followed)
 
 
 def _has_secret_draw(state: RunState) -> bool:

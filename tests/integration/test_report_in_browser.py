@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.report.page import write_report
 from tests.support.records import record
+from tests.support.studies import study
 
 OFFLINE = [
     "--disable-background-networking",
@@ -79,7 +80,9 @@ def test_runs_stand_side_by_side_with_what_differs(show, tmp_path):
     )
     left, right = page.locator("#runs article").all()
     assert words(left) == (
-        "plain done 70.0% test accuracy best 75.0%, at round 3 rounds time bytes "
+        "plain done 70.0% test accuracy best 75.0%, at round 3 "
+        "Accuracy alone does not show skill: the share of the larger class is unknown, "
+        "and the job's scores = [...] gives it. rounds time bytes "
         "in all 4 8 s 16 kB to reach 50.0% 2 4 s 8 kB Worst site: lyon, 40.0% rounds 4 seed 1"
     )
     assert "Privacy spent: ε = 2.5" in words(right)
@@ -144,3 +147,56 @@ def test_runs_with_nothing_to_draw_say_so(show, tmp_path):
         "unscored done No score. rounds time bytes in all 1 2 s 4 kB rounds 1",
     ]
     assert page.locator("svg").count() == 0
+
+
+def rows(locator):
+    return [words(row) for row in locator.locator("tr").all()]
+
+
+def test_a_study_leads_with_its_pooled_score(show, tmp_path):
+    page = show(study(tmp_path / "run"))
+    assert words(page.locator("main .card").first).startswith(
+        "0.850 pooled test AUROC 95% interval 0.800 to 0.900 The published model, of round 1, on "
+        "100 test examples at 2 of 3 sites. Higher is better. Federated 0.850 0.800 to 0.900 "
+        "Training alone 0.700 Fine-tuned 0.880 0.5 0.6 0.7 0.8 0.9 No skill 0.500"
+    )
+    track, bar = (page.locator(f".lead {x}").first.bounding_box() for x in (".range", ".bar"))
+    assert bar["x"] - track["x"] == pytest.approx(0.75 * track["width"], abs=1)  # 0.8 in 0.5 to 0.9
+    assert rows(page.locator(".all-scores"))[1:] == [
+        "AUROC 0.850 0.800 to 0.900 0.700 0.880 0.500",
+        "RMSE 0.300 0.400",
+        "accuracy* 85.0%",
+    ]
+    assert rows(page.locator(".each-site"))[1:3] == [
+        "lyon 40 examples 0.750 0.650 to 0.850 0.800 -0.050 lost\N{DAGGER}",
+        "graz 60 examples 0.900 0.850 to 0.950 0.600 +0.300 gained",
+    ]
+    assert "1 of 2 sites gained and 1 lost: lyon." in words(page.locator(".each-site"))
+    assert rows(page.locator(".cross-site"))[1:] == [
+        "trained at graz lyon",
+        "graz 0.600 0.550",
+        "lyon 0.650 0.800",
+        "federated 0.900 0.750",
+    ]
+    assert rows(page.locator(".confusion"))[2:] == ["0 70 87.5% 10 12.5%", "1 5 25.0% 15 75.0%"]
+
+
+def test_pooled_scores_of_several_runs_share_an_axis(show, tmp_path):
+    other = study(tmp_path / "b", rounds=0, scores={"test": {"auroc": 0.82}})
+    page = show(three_sites(tmp_path / "old"), study(tmp_path / "a"), other)
+    assert [words(each) for each in page.locator("#compared .ranges p").all()] == [
+        "a round 1, on 100 test examples at 2 of 3 sites 0.850 0.800 to 0.900",
+        "b round 0, on 100 test examples at 2 of 3 sites 0.820 0.800 to 0.900",
+    ]
+    page.click("#results label:text-is('b')")
+    assert words(page.locator(".lead:visible strong")) == "0.820"
+
+
+def test_a_study_of_many_classes_and_odd_names_fits_a_phone(show, tmp_path):
+    counts = [[9 * (i == j) + (j == 7) * i for j in range(100)] for i in range(100)]
+    page = show(study(tmp_path / "run", site=MARKUP + "W" * 60, confusion=counts), width=375)
+    assert page.locator("#made").count() == 0
+    assert page.locator(".each-site .site").first.text_content() == MARKUP + "W" * 60
+    assert rows(page.locator(".mistakes"))[1] == "99 taken for 7 99 91.7%"
+    boxes = "[document.documentElement, ...document.querySelectorAll('.card, .scroll')]"
+    assert page.evaluate(f"{boxes}.every(box => box.scrollWidth <= box.clientWidth)")

@@ -9,6 +9,7 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 
 from fedstride.launch import processes
+from fedstride.proto import federation_pb2 as pb
 from fedstride.simulator.site_runner import Answer, SiteRunner, SiteWork
 from fedstride.worker.training.task_session import Host
 
@@ -16,8 +17,18 @@ from fedstride.worker.training.task_session import Host
 class Pool(ABC):
     size: int
 
+    def open_session(self, run_info: bytes) -> None:
+        self._rounds = pb.RunInfo.FromString(run_info).rounds
+        self._holders: dict[int, tuple[int, str]] = {}
+        """For each site that keeps state, the runner that holds it and an attribute's name."""
+        self._start_runners(run_info)
+
     @abstractmethod
-    def open_session(self, run_info: bytes) -> None: ...
+    def _start_runners(self, run_info: bytes) -> None: ...
+
+    @abstractmethod
+    def verify(self) -> None:
+        """Call `verify` on every runner, while all are idle."""
 
     @abstractmethod
     def send(self, runner: int, work: SiteWork) -> None: ...
@@ -27,15 +38,24 @@ class Pool(ABC):
         """The next answer of any runner."""
 
     def run(self, work_items: Sequence[SiteWork]) -> Iterator[tuple[SiteWork, Answer]]:
-        """Yield each site's answer. It goes to the runner with its data, unless another is idle."""
+        """Yield each site's answer. It goes to the runner with its data, unless another is idle.
+
+        A site that keeps state always goes to the runner that holds it.
+        """
+        pinned: list[deque[SiteWork]] = [deque() for _ in range(self.size)]
         queues: list[deque[SiteWork]] = [deque() for _ in range(self.size)]
         for work in work_items:
-            queues[work.site.index % self.size].append(work)
+            if work.site.index in self._holders:
+                runner, kept = self._holders[work.site.index]
+                pinned[runner].append(work._replace(kept=kept))
+            else:
+                queues[work.site.index % self.size].append(work)
         busy: dict[int, SiteWork] = {}
 
         def dispatch(runner: int) -> None:
-            if queue := queues[runner] or max(queues, key=len):
-                busy[runner] = queue.popleft() if queue is queues[runner] else queue.pop()
+            own = pinned[runner] or queues[runner]
+            if queue := own or max(queues, key=len):
+                busy[runner] = queue.popleft() if own else queue.pop()
                 self.send(runner, busy[runner])
 
         for runner in sorted(range(self.size), key=lambda each: not queues[each]):
@@ -43,8 +63,13 @@ class Pool(ABC):
         while busy:
             runner, answer = self.receive()
             work = busy.pop(runner)
+            if answer.kept:
+                self._holders[work.site.index] = runner, answer.kept
             dispatch(runner)
             yield work, answer
+        assignment = pb.Assignment.FromString(work_items[0].assignment)
+        if assignment.round_id.round >= self._rounds:
+            self.verify()
 
 
 class InlinePool(Pool):
@@ -55,8 +80,11 @@ class InlinePool(Pool):
     def __init__(self, host: Host) -> None:
         self._host = host
 
-    def open_session(self, run_info: bytes) -> None:
+    def _start_runners(self, run_info: bytes) -> None:
         self._runner = SiteRunner(self._host, run_info)
+
+    def verify(self) -> None:
+        self._runner.verify()
 
     def send(self, runner: int, work: SiteWork) -> None:
         self._answer = self._runner.run(work)
@@ -77,11 +105,17 @@ class ProcessPool(Pool):
             self._pipes.append(ours)
             theirs.close()
 
-    def open_session(self, run_info: bytes) -> None:
+    def _start_runners(self, run_info: bytes) -> None:
         for runner in range(self.size):
             self.send(runner, run_info)
 
-    def send(self, runner: int, work: SiteWork | bytes) -> None:
+    def verify(self) -> None:
+        for runner in range(self.size):
+            self.send(runner, None)
+        for _ in range(self.size):
+            self.receive()
+
+    def send(self, runner: int, work: SiteWork | bytes | None) -> None:
         with self._reporting_failure(runner):
             self._pipes[runner].send(work)
 
@@ -107,4 +141,8 @@ class ProcessPool(Pool):
 def _serve(host: Host, pipe: Connection) -> None:
     runner = SiteRunner(host, pipe.recv())
     while True:
-        pipe.send(runner.run(pipe.recv()))
+        if work := pipe.recv():
+            pipe.send(runner.run(work))
+        else:
+            runner.verify()
+            pipe.send(None)

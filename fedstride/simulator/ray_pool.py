@@ -23,7 +23,7 @@ with requiring_extra("ray"):
     import ray
     from ray.exceptions import RayError, RayTaskError
 
-RESTARTS = 3  # of each runner; running a site's round again gives the same answer
+RESTARTS = 3  # of each runner; running a site's round again gives the same answer, or is refused
 
 
 class RayPool(Pool, AbstractContextManager["RayPool"]):
@@ -50,7 +50,7 @@ class RayPool(Pool, AbstractContextManager["RayPool"]):
         ray.shutdown()
         self._upload.cleanup()
 
-    def open_session(self, run_info: bytes) -> None:
+    def _start_runners(self, run_info: bytes) -> None:
         remote: Any = ray.remote(_RemoteRunner)
         kind = remote.options(
             num_cpus=self._host.threads,
@@ -69,6 +69,14 @@ class RayPool(Pool, AbstractContextManager["RayPool"]):
             path: self._stored.get(path) or ray.put(path.read_bytes()) for path in wanted
         }
         return super().run(work_items)
+
+    def verify(self) -> None:
+        try:
+            ray.get([runner.verify.remote() for runner in self._runners])
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayError as error:
+            raise FedstrideError(f"Ray lost a process: {error}") from None
 
     def send(self, runner: int, work: SiteWork) -> None:
         site = work.site
@@ -110,6 +118,10 @@ class _RemoteRunner:
         self._host, self._run_info = host, run_info
         self._runner: SiteRunner | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="fedstride-")
+
+    def verify(self) -> None:
+        if self._runner:
+            self._runner.verify()
 
     def run(
         self, work: SiteWork, stored: dict[str, Any]

@@ -39,6 +39,7 @@ COMPARED_BYTES = 64 << 10  # of each attribute after every turn; the rest as tim
 COMPARING_SHARE = 0.01  # of the time, for that rest
 COPIED_BYTES = 256 << 20  # in all; further values have only a checksum, and must not change
 
+_HEAP_TYPE = 1 << 9  # a flag that every class written in Python has
 _IGNORED = (
     *(type(None), int, float, complex, str, bytes, range, frozenset, Enum, PurePath, Site),
     *(np.generic, np.dtype, torch.dtype, torch.device),
@@ -70,9 +71,13 @@ class _Content(NamedTuple):
 class _Part:
     """One mutable object. This base class is for lists, deques and sets."""
 
+    start = _Content([])
+    """What it held before any site's turn."""
+    size = 0
+    """The bytes of its data."""
+
     def __init__(self, name: str, value: Any, copies: bool) -> None:
         self.name, self.value, self.copies = name, value, copies
-        self.bytes = 0
         self.start = self.read()
 
     def read(self) -> _Content:
@@ -86,9 +91,14 @@ class _Part:
 
     def _saved(self, memory: Any) -> bytes | int:
         """A copy of the bytes, or else their checksum."""
-        self.bytes = memoryview(memory).nbytes
-        self.copies &= self.bytes <= COPIED_BYTES
-        return bytes(memory) if self.copies else zlib.crc32(memory)
+        self.size = memoryview(memory).nbytes
+        self.copies &= self.size <= COPIED_BYTES
+        if not self.copies:
+            return zlib.crc32(memory)
+        first = self.start.data
+        if isinstance(first, bytes) and len(first) == self.size and first.startswith(memory):
+            return first  # unchanged, and compared with no copy
+        return bytes(memory)
 
 
 class _Dict(_Part):
@@ -124,7 +134,7 @@ class _Slots(_Part):
     """An object with `__slots__`, or a closure's cell."""
 
     def read(self) -> _Content:
-        keys = [key for key in _slots(type(self.value)) if hasattr(self.value, key)]
+        keys = [key for key in _slots(self.value.__class__) if hasattr(self.value, key)]
         return _Content([getattr(self.value, key) for key in keys], keys)
 
     def write(self, content: _Content) -> None:
@@ -229,7 +239,7 @@ def _part_types(kind: Any) -> list[type[_Part]]:
             return slots + parts
     makers = (vars(base).get("__new__") for base in kind.__mro__[:-1])
     is_native = any(isinstance(each, types.BuiltinFunctionType) for each in makers)
-    return [*slots, _Native] if is_native or not kind.__flags__ & 1 << 9 else slots  # a heap type
+    return [*slots, _Native] if is_native or not kind.__flags__ & _HEAP_TYPE else slots
 
 
 def _held(value: Any) -> Collection[Any]:
@@ -287,22 +297,25 @@ class _Watch:
                 self._seen[id(value)] = value
                 self.ids.append(id(value))
             waiting += *_held(value), getattr(value, "__dict__", None)
-            for kind in _part_types(type(value)):
+            own_type: Any = type(value)
+            for kind in _part_types(own_type):
                 waiting += self.include(kind(name, value, self._room > 0)).start.objects
 
     def include(self, part: _Part, always: bool = False) -> _Part:
+        """Watch one part. With `always`, it is compared after every turn whatever its size."""
         self.parts.append(part)
-        self._room -= part.bytes * part.copies
-        if type(part) in (_Part, _Dict) and not part.value and self._sizes[part.name] < 1 << 15:
-            self._empty[part] = part.value
-            self._sizes[part.name] += 16
-            return part
-        size = self._sizes[part.name] + 256 + 32 * len(part.start.objects) + part.bytes
-        if always or size <= COMPARED_BYTES:
-            self._small.append(part)
-            self._sizes[part.name] = 0 if always else size
-        else:
+        self._room -= part.size * part.copies
+        is_empty = type(part) in (_Part, _Dict) and not part.value
+        # Comparing an object is counted as the bytes that could be compared in that time.
+        cost = 0 if always else 16 if is_empty else 256 + 32 * len(part.start.objects) + part.size
+        if self._sizes[part.name] + cost > COMPARED_BYTES:
             self._large.setdefault(part.name, []).append(part)
+        else:
+            self._sizes[part.name] += cost
+            if is_empty:
+                self._empty[part] = part.value
+            else:
+                self._small.append(part)
         if type(part) is _Tensor and len(self._versions) < 1000 and not part.value.is_inference():
             self._versions.append((part.value, part.value._version, part.name))
         return part
@@ -314,6 +327,7 @@ class _Watch:
             self._has_trained, self._due = True, 0.0
 
     def changes(self) -> _Changes:
+        """What now differs from the start. Large values are compared only when they are due."""
         if self._large:
             for tensor, version, name in self._versions:
                 if tensor._version != version:
@@ -406,7 +420,7 @@ class SiteStates:
 
     def _attributes(self, name: str, owner: Any) -> list[_Part]:
         parts: list[_Part] = [_Dict(name, vars(owner), copies=True)]
-        if _slots(type(owner)):
+        if _slots(owner.__class__):
             parts.append(_Slots(name, owner, copies=True))
         if isinstance(owner, nn.Module) and isinstance(owner._buffers, dict) and owner._buffers:
             parts.append(_Buffers(name, owner))

@@ -8,6 +8,7 @@ from fedstride.common.logs import plain
 from fedstride.common.storage import files
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.metrics import Line
+from fedstride.monitor.figures import round_figures, start_time
 
 with requiring_extra("tensorboard"):
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -25,19 +26,10 @@ class Events:
     def add(self, line: Line) -> None:
         if not self._path:
             self._begin()
-        figures = {
-            f"{source}/{plain(name)}": value for (source, name), value in line.scores().items()
-        }
-        figures |= {
-            "round/seconds": line.seconds,
-            "round/bytes_up": line.bytes_up,
-            "round/bytes_down": line.bytes_down,
-        }
-        figures |= {f"updates/{each}": len(names) for each, names in line.outcomes().items()}
         self._clock += line.seconds
         event = Event(step=line.round)
-        for tag, value in figures.items():
-            event.summary.value.add(tag=tag, simple_value=value)
+        for tag, value in round_figures(line).items():
+            event.summary.value.add(tag=plain(tag), simple_value=value)
         self._write(event)
 
     def _begin(self) -> None:
@@ -49,8 +41,7 @@ class Events:
             else:
                 earlier.unlink()
         self._path = folder / _NAME.format(time.time_ns())  # a TensorBoard moves on to later names
-        # Rounds record only how long they took. The manifest is written once, as the run begins.
-        self._clock = self._state.manifest.stat().st_mtime
+        self._clock = start_time(self._state)
         self._write(Event(file_version="brain.Event:2"))
         # So that a TensorBoard which is already running forgets what it has read.
         self._write(Event(step=0, session_log=SessionLog(status=SessionLog.START)))

@@ -1,7 +1,9 @@
 """Commands that train: run, simulate, coordinator and worker."""
 
 import math
+import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,12 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.common.transport.address import Address
 from fedstride.launch import Launch
+
+
+def _tracking_uri(context: click.Context, parameter: click.Parameter, uri: str | None) -> object:
+    if uri and re.fullmatch(r"[\w.-]+:\d+/?", uri):  # which would be taken for a folder
+        raise click.BadParameter(f"A server needs its scheme, as in http://{uri}.")
+    return uri
 
 
 def _training(train: Callable[..., None]) -> click.Command:
@@ -27,23 +35,32 @@ def _training(train: Callable[..., None]) -> click.Command:
     @options.option(
         "--tensorboard", is_flag=True, help="Write TensorBoard events into the state folder."
     )
+    @options.option(
+        "--mlflow",
+        metavar="URI",
+        callback=_tracking_uri,
+        help="Log the run to this MLflow tracking URI, or local folder.",
+    )
     @options.address("--prometheus", help="Serve Prometheus metrics here, over plain HTTP.")
     @wraps(train)
     def command(**keys: Any) -> None:
         from fedstride.common.job.reading import read_job
         from fedstride.coordinator.status import stale_model
+        from fedstride.monitor.mlflow_process import exporting
         from fedstride.monitor.watching import Monitors
 
         take = keys.pop
         path, settings = take("job_file"), take("settings")
         given = click.get_current_context().obj  # by the Python API, in place of a file
         job, folder = given or (read_job(path, settings), path.parent)
-        monitors = Monitors(take("tensorboard"), take("prometheus"))
-        launch = Launch(job, folder, take("state"), take("device"), take("threads"), monitors)
+        state, uri = take("state"), take("mlflow")
         try:
-            train(launch, **keys)
+            # MLflow starts here, since under `run` only this process knows that a worker failed.
+            with exporting(state, uri) if uri else nullcontext() as mlflow:
+                monitors = Monitors(take("tensorboard"), take("prometheus"), mlflow)
+                train(Launch(job, folder, state, take("device"), take("threads"), monitors), **keys)
         except BaseException:  # nobody should take an earlier end's model for this run's result
-            if note := stale_model(launch.state):
+            if note := stale_model(state):
                 log.warning("%s", note)
             raise
 

@@ -1,4 +1,4 @@
-"""Shows a run on a terminal, and passes it on to TensorBoard and Prometheus.
+"""Shows a run on a terminal, and passes it on to TensorBoard, MLflow and Prometheus.
 
 Names and reasons are shown as text, never as markup.
 """
@@ -33,6 +33,8 @@ _INTERVAL = 0.5  # seconds between looks, under `status --watch`
 class Monitors(NamedTuple):
     tensorboard: bool = False
     prometheus: Address | None = None
+    mlflow: Callable[[Status], None] | None = None
+    """What `mlflow_process.exporting` yields."""
 
 
 @contextmanager
@@ -52,6 +54,8 @@ def watching(state: CoordinatorFolder, monitors: Monitors) -> Iterator[Callable[
             from fedstride.monitor.tensorboard import Events
 
             of_rounds.append(_until_it_fails("TensorBoard", Events(state).add))
+        if monitors.mlflow:
+            of_status.append(_until_it_fails("MLflow", monitors.mlflow))
         if monitors.prometheus:
             from fedstride.monitor.prometheus import Figures, serving
 

@@ -64,14 +64,14 @@ def losses(*values):
 
 def test_a_run_that_is_killed_resumes_as_the_same_run(fed, store, folder):
     hold = fed.job("Held", 3, 1, local={"lr": 0.25}).hold("site-0", 3)
-    process = fed.run(environment=store.environment)
+    process = fed.simulate(environment=store.environment)
     fed.until(lambda: store.runs() and store.history("train/loss"))
     first = store.run.info
     assert first.status == "RUNNING"
     process.signal(signal.SIGKILL)
     fed.until(lambda: store.run.info.status == "KILLED" and not process.group())
     hold.unlink()
-    assert "MLflow" not in fed.run(environment=store.environment).succeeds().stderr
+    assert "MLflow" not in fed.simulate(environment=store.environment).succeeds().stderr
 
     run, scores = store.run, json.loads((fed.state / "scores.json").read_text())
     assert (run.info.run_id, run.info.status) == (first.run_id, "FINISHED")
@@ -148,7 +148,7 @@ def test_a_failure_is_recorded_and_a_silent_server_holds_up_nothing(fed, store):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         uri = f"http://127.0.0.1:{silent.getsockname()[1]}"
         hold = fed.job("Held", 3, 1).hold("site-0", 2)
-        process = fed.simulate("--mlflow", uri, setup=_with_no_wait_at_the_end)
+        process = fed.run("--mlflow", uri, setup=_with_no_wait_at_the_end)
 
         state = record(fed.folder / "failing", losses(9))
         with pytest.raises(SystemExit), mlflow_process.exporting(state, store.path) as watch:

@@ -23,7 +23,7 @@ _RATIOS = {
 def decision_score(score: str, kind: Kind, counts: Array, confusion: Array | None) -> Estimate:
     """The score from `counts`, which has TP, FP, FN and TN for each column as floats."""
     if score == "accuracy" and kind == "classes":
-        rows = counts[0].sum()
+        rows = float(counts[0].sum())
         value = float(counts[:, 0].sum() / rows)
         largest = (counts[:, 0] + counts[:, 2]).max()
         return Estimate(value, wilson(value, math.nan, rows), float(largest / rows))

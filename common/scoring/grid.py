@@ -17,7 +17,8 @@ MAX_COLUMNS = 4096
 MAX_ADDED_EDGES = 2**16 + 2**14
 _FIRST_BINS = 2**16
 _FIRST_BINS_PER_COLUMN = 8192
-_OCTAVES = 12  # the first grid's outer bins hold everything beyond ±4095
+_OCTAVE = 1 << 23  # the step in a float32's bits that doubles it
+_FINE_OCTAVES = 5  # up to ±31; the 16 octaves after them share the bins of one
 _ONE = 0x3F800000  # the bits of 1.0
 _SIGN = 0x80000000
 
@@ -77,13 +78,16 @@ def _first_bins(columns: int) -> int:
 
 
 def _first_bin(values: Array, bins: int) -> Array:
-    """Bins of equal width in the bits of 1 + |value|, which grow like its logarithm."""
+    """Bins that are even in the bits of 1 + |value|, which grow like its logarithm."""
     half = bins // 2
     size = np.abs(values)
     size += np.float32(1)
     steps: Array = size.view(np.int32)
     steps -= _ONE
-    steps //= (_OCTAVES << 23) // half
+    coarse = steps >> 4
+    coarse += _FINE_OCTAVES * _OCTAVE * 15 // 16
+    np.minimum(steps, coarse, out=steps)
+    steps //= (_FINE_OCTAVES + 1) * _OCTAVE // half
     np.minimum(steps, half - 1, out=steps)
     steps ^= -(values < 0).view(np.int8)  # -1 - steps for negative values
     steps += half

@@ -50,11 +50,11 @@ def measure(tally: Tally, names: Sequence[str], grid: bytes) -> Measured:
         return Measured(values, details, "")
     if problem := _unusable(layout, parts, names, grid):
         return Measured(values, details, problem)
+    withheld = () if layout.kind == "regression" else _scale_dependent(layout, parts)
     if layout.kind == "regression":
         estimates = regression_scores(parts["rows"], parts["moments"])
         reason = "the targets do not vary"
     else:
-        withheld = _scale_dependent(layout, parts)
         scores = {canonical(name) for name in names}.difference(withheld)
         estimates = _class_scores(layout, parts, scores, withheld, grid, details)
         reason = "the targets lack a class"
@@ -76,6 +76,7 @@ def measure(tally: Tally, names: Sequence[str], grid: bytes) -> Measured:
             by_class = estimate.by_class.tolist()
             details.by_class[name] = [x if math.isfinite(x) else None for x in by_class]
     missing = [name for name in names if math.isnan(values.get(name, 0))]
+    missing = missing or [name for name in names if canonical(name) in withheld]
     problem = f"there is no {' or '.join(missing)} because {reason}" if missing else ""
     return Measured(values, details, problem)
 

@@ -28,6 +28,8 @@ class ClassCounts:
     def add(self, logits: Tensor, targets: Tensor) -> None:
         """`targets` has the shape of `logits`, or is one row of class numbers."""
         exclusive = len(targets) != len(logits)
+        if targets.dtype in (torch.uint16, torch.uint32, torch.uint64):
+            targets = targets.long()  # torch can do little else with these
         known = _known(targets, len(logits) if exclusive else 2)
         if known is not None and len(targets) == 1:
             logits, targets, known = logits[:, known[0]], targets[:, known[0]], None
@@ -60,7 +62,7 @@ class ClassCounts:
 
     def _add_classes(self, logits: Tensor, labels: Tensor) -> None:
         classes = len(logits)
-        predicted = logits.max(0).indices
+        predicted = _argmax(logits)
         if self._confusion is None:
             for row, values in enumerate((labels[labels == predicted], predicted, labels)):
                 self._totals[row] += _host(torch.bincount(values, minlength=classes))
@@ -98,6 +100,13 @@ def _known(targets: Tensor, classes: int) -> Tensor | None:
             f"not one. Number the classes from 0, and mark a target to skip as {_SKIPPED} or NaN."
         )
     return known
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    """The first row with the largest logit. On a CPU, torch's own is up to four times slower."""
+    countdown = torch.arange(len(logits), 0, -1, dtype=logits.dtype, device=logits.device)
+    largest = torch.eq(logits, logits.amax(0), out=torch.empty_like(logits))
+    return (len(logits) - largest.mul_(countdown[:, None]).amax(0)).long()
 
 
 def _host(tensor: Tensor) -> Array:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,7 +47,7 @@ class Tallier:
         """Takes a batch. The cause of an error may be an earlier batch that was waiting."""
         if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
             raise SharedError(
-                f"Scores need outputs and targets as tensors, and they are a "
+                "Scores need outputs and targets as tensors, and they are a "
                 f"{type(outputs).__name__} and a {type(targets).__name__}."
             )
         if outputs.requires_grad or targets.requires_grad:
@@ -169,7 +170,13 @@ def _blocks(outputs: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]
                 whole[first : first + step, :, start : start + rows].transpose(0, 1).flatten(1)
                 for whole in (outputs, targets)
             )
-            yield block.contiguous(), truth.contiguous()
+            yield _contiguous(block), _contiguous(truth)
+
+
+def _contiguous(block: Tensor) -> Tensor:
+    if block.is_cpu and block.dtype == torch.float32:  # NumPy transposes narrow blocks faster
+        return torch.from_numpy(np.ascontiguousarray(block.numpy()))
+    return block.contiguous()
 
 
 def _check_size(layout: Layout) -> None:

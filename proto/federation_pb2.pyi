@@ -249,7 +249,7 @@ class RoundId(_message.Message):
     recipe: _builtins.str
     """its digest, since a restart may change it within a round"""
     scored: _builtins.str
-    """the model's digest, where it is only scored"""
+    """a digest of what is asked, where no global is trained"""
     def __init__(
         self,
         *,
@@ -304,12 +304,22 @@ class Assignment(_message.Message):
     PROBE_FIELD_NUMBER: _builtins.int
     ARRAYS_FIELD_NUMBER: _builtins.int
     SUMS_FIELD_NUMBER: _builtins.int
+    GRID_FIELD_NUMBER: _builtins.int
+    PERSONAL_FIELD_NUMBER: _builtins.int
+    INITIAL_PERSONAL_FIELD_NUMBER: _builtins.int
+    RETAINED_FIELD_NUMBER: _builtins.int
+    OWN_FIELD_NUMBER: _builtins.int
+    START_IS_OWN_FIELD_NUMBER: _builtins.int
     train: _builtins.bool
     evaluate: _builtins.bool
     granted: _builtins.bool
     """the update is so small that it need not wait for a grant"""
     probe: _builtins.bool
     """without a test loss, give the loss on a few training batches"""
+    grid: _builtins.bytes
+    """the bins for pooled scores; empty for the first, fixed ones"""
+    start_is_own: _builtins.bool
+    """`start` is a model that the site trained, and only it holds"""
     @_builtins.property
     def round_id(self) -> Global___RoundId: ...
     @_builtins.property
@@ -340,6 +350,20 @@ class Assignment(_message.Message):
     def sums(self) -> Global___Manifest:
         """float64 arrays that follow the update's tensors, and are added over sites"""
 
+    @_builtins.property
+    def personal(self) -> Global___Blob:
+        """the site's personal tensors that go with `start`, if it has trained any"""
+
+    @_builtins.property
+    def initial_personal(self) -> Global___Blob:
+        """what it starts from otherwise"""
+
+    @_builtins.property
+    def retained(self) -> _containers.RepeatedCompositeFieldContainer[Global___Blob]:
+        """its personal tensors that a later assignment may name"""
+
+    @_builtins.property
+    def own(self) -> Global___OwnTraining: ...
     def __init__(
         self,
         *,
@@ -355,14 +379,48 @@ class Assignment(_message.Message):
         probe: _builtins.bool = ...,
         arrays: Global___Blob | None = ...,
         sums: Global___Manifest | None = ...,
+        grid: _builtins.bytes = ...,
+        personal: Global___Blob | None = ...,
+        initial_personal: Global___Blob | None = ...,
+        retained: _abc.Iterable[Global___Blob] | None = ...,
+        own: Global___OwnTraining | None = ...,
+        start_is_own: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "initial_personal", b"initial_personal", "own", b"own", "personal", b"personal", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "numbers", b"numbers", "probe", b"probe", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "grid", b"grid", "initial_personal", b"initial_personal", "numbers", b"numbers", "own", b"own", "personal", b"personal", "probe", b"probe", "retained", b"retained", "round_id", b"round_id", "shared", b"shared", "start", b"start", "start_is_own", b"start_is_own", "sums", b"sums", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
+
+@_typing.final
+class OwnTraining(_message.Message):
+    """The site trains from `start` by itself. Its update's state names the "model", which stays there."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUNDS_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    share: _builtins.bool
+    """if the site allows it, the model follows as the update's tensors"""
+    @_builtins.property
+    def rounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """it trains as in each of these"""
+
+    def __init__(
+        self,
+        *,
+        rounds: _abc.Iterable[_builtins.int] | None = ...,
+        share: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rounds", b"rounds", "share", b"share"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OwnTraining: _TypeAlias = OwnTraining  # noqa: Y015
 
 @_typing.final
 class Delta(_message.Message):
@@ -464,23 +522,54 @@ Global___Idle: _TypeAlias = Idle  # noqa: Y015
 class End(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class OwnEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Assignment: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Assignment | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     FAILURE_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
+    OWN_FIELD_NUMBER: _builtins.int
     failure: _builtins.str
     """empty when the job is done"""
+    round: _builtins.int
+    """of that model"""
     @_builtins.property
     def result(self) -> Global___Assignment:
-        """brings the published model to a worker that wants it"""
+        """brings the published model"""
+
+    @_builtins.property
+    def own(self) -> _containers.MessageMap[_builtins.str, Global___Assignment]:
+        """the site's "alone" and "finetuned" models"""
 
     def __init__(
         self,
         *,
         failure: _builtins.str = ...,
         result: Global___Assignment | None = ...,
+        round: _builtins.int = ...,
+        own: _abc.Mapping[_builtins.str, Global___Assignment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "own", b"own", "result", b"result", "round", b"round"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -680,6 +769,7 @@ class Update(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     EPSILON_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
+    TALLY_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     examples: _builtins.int
     first_loss: _builtins.float
@@ -706,7 +796,7 @@ class Update(_message.Message):
     @_builtins.property
     def state(self) -> _containers.MessageMap[_builtins.str, Global___Blob]:
         """What the site carries from now on, if this counts: the algorithm's "memory", compression's
-        "residual", its "position" in its data.
+        "residual", its "position" in its data, its "personal" tensors.
         """
 
     @_builtins.property
@@ -715,8 +805,10 @@ class Update(_message.Message):
 
     @_builtins.property
     def keys(self) -> Global___Keys:
-        """under secure aggregation, in place of the tensors"""
+        """under secure aggregation, in place of the tensors or of the tally's words"""
 
+    @_builtins.property
+    def tally(self) -> Global___Tally: ...
     def __init__(
         self,
         *,
@@ -736,14 +828,40 @@ class Update(_message.Message):
         steps: _builtins.int = ...,
         epsilon: _builtins.float = ...,
         keys: Global___Keys | None = ...,
+        tally: Global___Tally | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "round_id", b"round_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "round_id", b"round_id", "tally", b"tally"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "probed_examples", b"probed_examples", "round_id", b"round_id", "scored_examples", b"scored_examples", "state", b"state", "steps", b"steps", "test", b"test", "test_examples", b"test_examples", "train_loss", b"train_loss"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "probed_examples", b"probed_examples", "round_id", b"round_id", "scored_examples", b"scored_examples", "state", b"state", "steps", b"steps", "tally", b"tally", "test", b"test", "test_examples", b"test_examples", "train_loss", b"train_loss"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Update: _TypeAlias = Update  # noqa: Y015
+
+@_typing.final
+class Tally(_message.Message):
+    """Counts and sums over a site's test examples. Added over sites, they give the pooled scores."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
+    layout: _builtins.bytes
+    words: _builtins.bytes
+    """int64, deflated"""
+    def __init__(
+        self,
+        *,
+        layout: _builtins.bytes = ...,
+        words: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "words", b"words"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tally: _TypeAlias = Tally  # noqa: Y015
 
 @_typing.final
 class Refusal(_message.Message):
@@ -1084,12 +1202,14 @@ class Tensor(_message.Message):
         TRAINABLE: Tensor._Role.ValueType  # 1
         BUFFER: Tensor._Role.ValueType  # 2
         FROZEN: Tensor._Role.ValueType  # 3
+        PERSONAL: Tensor._Role.ValueType  # 4
 
     class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
     ROLE_UNSPECIFIED: Tensor.Role.ValueType  # 0
     TRAINABLE: Tensor.Role.ValueType  # 1
     BUFFER: Tensor.Role.ValueType  # 2
     FROZEN: Tensor.Role.ValueType  # 3
+    PERSONAL: Tensor.Role.ValueType  # 4
 
     NAMES_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int

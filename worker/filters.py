@@ -78,7 +78,7 @@ class Validate:
 def compress(codec: Codec, work: Work, make: Make) -> Payload:
     """Send the difference from the global, and carry what it misses to the next round."""
     update, tensors = make()
-    if tensors:
+    if tensors and work.assignment.train:
         start, owed = work.inputs.start, work.inputs.state.get("residual")
         difference, residual = codec.encode(start, tensors, owed, work.save)
         tensors = [*difference, work.sums.read(tensors, work.session.packing.size)]

@@ -16,6 +16,9 @@ class WorkerFolder(StateFolder):
         self.openings = path / "openings"
         self.done = path / "done"
         self.final = path / "final.json"
+        self.model = path / "model.safetensors"
+        self.alone = path / "alone.safetensors"
+        self.saved = path / "saved"
 
     def irreplaceable(self) -> dict[Path, bool]:
         return {self.identity: self.globals.exists(), self.budget: False, self.openings: False}

@@ -13,6 +13,7 @@ from fedstride.worker.filters import filters_for
 from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.privacy.policy import Budget, SitePolicy
 from fedstride.worker.privacy.secure_sum import Masking, OpenedSums
+from fedstride.worker.results import write_results
 from fedstride.worker.rpc.channel import DEFAULT_LEASE
 from fedstride.worker.rpc.directives import Directive, Withdrawn
 from fedstride.worker.rpc.link import Link
@@ -41,11 +42,8 @@ class Worker:
         self._masking = Masking(transfers.store, OpenedSums(state.openings))
         self._session: Session | None = None
 
-    def serve(self, *, stay: bool, wants_result: bool = False) -> None:
-        """Follow directives until the job is done or, with `stay`, for one job after another.
-
-        With `wants_result`, the session's last work is to load the published model.
-        """
+    def serve(self, *, stay: bool) -> None:
+        """Follow directives until the job is done or, with `stay`, for one job after another."""
         # A coordinator that has told us so is gone for good, unless its job was extended.
         timeout = DEFAULT_LEASE if self._state.done.exists() and not stay else None
         while directive := self.link.directives.take(timeout):
@@ -56,9 +54,8 @@ class Worker:
                     self._handle(directive)
                 continue
             try:
-                if wants_result and not directive.message.end.failure:
-                    self._outbox.clear()
-                    self._make_update(self._session_for(directive), directive)
+                if directive.message.end.HasField("result"):
+                    self._take_result(self._session_for(directive), directive)
             except Withdrawn:
                 continue
             self._end_job(directive.message.end, stay=stay)
@@ -66,6 +63,18 @@ class Worker:
                 return
             log.info("waiting for the next job")
         log.info("the job was done already, and its coordinator is gone; --stay waits for one")
+
+    def _take_result(self, session: Session, directive: Directive) -> None:
+        def gather(assignment: pb.Assignment) -> Inputs:
+            return self._work(session, directive, assignment).inputs
+
+        self._outbox.clear()
+        self._load_frozen(session, directive)
+        manifest, end = session.weights.manifest, directive.message.end
+        names = (spec.name for spec in manifest.frozen.tensors)
+        frozen = dict(zip(names, session.weights.pack(manifest.frozen), strict=True))
+        final = write_results(self._state, end, manifest, frozen, gather)
+        session.finish(self._work(session, directive, final), self._state.saved)
 
     def _end_job(self, end: pb.End, *, stay: bool) -> None:
         self._transfers.close()
@@ -116,21 +125,32 @@ class Worker:
         _log_verdict(round_id.round, upload.first.update, verdict, time.monotonic() - began)
 
     def _make_update(self, session: Session, directive: Directive) -> Upload:
+        work = self._work(session, directive, directive.assignment)
+        if work.assignment.own.share and not self._policy.allows_cross_site:
+            work.assignment.own.share = False
+            log.warning("the site's own model stays here; --allow-cross-site would let it travel")
+        return make_update(work, filters_for(session, self._budget, self._outbox, self._masking))
+
+    def _work(self, session: Session, directive: Directive, assignment: pb.Assignment) -> Work:
         download = partial(self._transfers.download, directive=directive)
-        inputs = InputFiles(self._transfers.store, directive.assignment, download)
+        inputs = InputFiles(self._transfers.store, assignment, download)
 
         def gather() -> Inputs:
-            if not session.has_frozen:
-                session.load_frozen(download(session.frozen))
+            self._load_frozen(session, directive)
             return inputs.gather(session.packing, session.frozen)
 
-        work = Work(session, directive.assignment, gather, inputs.save, directive.check)
-        return make_update(work, filters_for(session, self._budget, self._outbox, self._masking))
+        return Work(session, assignment, gather, inputs.save, directive.check)
+
+    def _load_frozen(self, session: Session, directive: Directive) -> None:
+        if not session.has_frozen:
+            session.load_frozen(self._transfers.download(session.frozen, directive))
 
 
 def _log_verdict(number: int, update: pb.Update, verdict: pb.Verdict, seconds: float) -> None:
     if verdict.outcome == pb.Verdict.REJECTED:
         log.warning("round %d: the update was rejected: %s", number, verdict.reason)
+    elif "model" in update.state:
+        log.info("trained a model of the site's own, %.2f s", seconds)
     elif verdict.outcome == pb.Verdict.ACCEPTED and update.examples and not update.steps:
         log.info("round %d: trained in private, %.2f s", number, seconds)
     elif verdict.outcome == pb.Verdict.ACCEPTED and update.examples:

@@ -30,10 +30,24 @@ STEADY_RATE = "one learning rate for every step"
 BATCH_GRADIENT = "a batch's own gradient"
 BATCHES = "batches of a fixed size"
 OVERFLOWS = "to skip the steps that overflow"
+SITE_SCORES = "the sites' scores"
+PLAIN_TRAINING = "to train with no noise"
+OWN_MODELS = "to send each site's own model to the others"
+FEW_SITES = f"at most {limits.CROSS_SITES} sites"
+ALL_MASKED = f"at most {limits.MASKED_WORKERS} sites"
+TRAINING = "rounds of training"
 
 # What a feature can need of each worker's version. A change to one's meaning takes a new name.
-WORKER_FEATURES = "site-state", "secure-sum", "dp-sgd", "named-sums", "sketches"
-SITE_STATE, SECURE_SUM, DP_SGD, NAMED_SUMS, SKETCHES = WORKER_FEATURES
+WORKER_FEATURES = (
+    SITE_STATE := "site-state",
+    SECURE_SUM := "secure-sum",
+    DP_SGD := "dp-sgd",
+    NAMED_SUMS := "named-sums",
+    SKETCHES := "sketches",
+    TALLIES := "tallies",
+    PERSONAL := "personal-tensors",
+    OWN_TRAINING := "own-training",
+)
 
 
 class Feature(NamedTuple):
@@ -50,20 +64,26 @@ FEATURES = [
         MASKS,
         lambda job: job.privacy.secure_aggregation,
         [FIXED_SHARES, SEVERAL, FEW],
-        {SINGLE_UPDATES: "which masks hide", PLAIN_NUMBERS: "and masked numbers do not compress"},
+        {
+            SINGLE_UPDATES: "which masks hide",
+            PLAIN_NUMBERS: "and masked numbers do not compress",
+            OWN_MODELS: "which tells more than the updates that masks hide",
+        },
         SECURE_SUM,
     ),
     Feature(
         PER_SITE,
         lambda job: job.privacy.per_site,
-        [MEAN],
-        {WHOLE_UPDATES: "and no noise covers that"},
+        [MEAN, TRAINING],
+        {WHOLE_UPDATES: "and no noise covers that", SITE_SCORES: "which are withheld"},
     ),
     Feature(
         "privacy.per_example",
         lambda job: job.privacy.per_example,
-        [TASK],
+        [TASK, TRAINING],
         {
+            SITE_SCORES: "which are withheld",
+            PLAIN_TRAINING: "and every step here is noised",
             STEPS: "which is withheld",
             BATCH_GRADIENT: "and privacy.per_example.clip bounds each example's already",
             BATCHES: "and these are drawn; raise local.batch_size, which takes no more memory",
@@ -120,6 +140,23 @@ FEATURES = [
     Feature(
         "stride-plus", lambda job: job.algorithm.name == "stride-plus", worker_feature=SKETCHES
     ),
+    Feature("scores", lambda job: job.scores, worker_feature=TALLIES),
+    Feature(
+        f"scores under {MASKS}",
+        lambda job: job.scores and job.privacy.secure_aggregation,
+        [ALL_MASKED],
+    ),
+    Feature(
+        "local.personal",
+        lambda job: job.local.personal,
+        rules_out={OWN_MODELS: "and personal tensors never leave their site"},
+        worker_feature=PERSONAL,
+    ),
+    Feature("local.finetune", lambda job: job.local.finetune, [PLAIN_TRAINING], {}, OWN_TRAINING),
+    Feature(
+        "local.baseline", lambda job: job.local.baseline, [SITE_SCORES, TRAINING], {}, OWN_TRAINING
+    ),
+    Feature("local.cross_site", lambda job: job.local.cross_site, [OWN_MODELS, FEW_SITES]),
     Feature("workers.quorum", lambda job: job.workers.quorum, [KNOWN_SIZE]),
     Feature(
         f"{PER_SITE} with workers.per_round",
@@ -139,7 +176,18 @@ FEATURES = [
         lambda job: job.workers.chosen > limits.MASKED_WORKERS,
         rules_out={FEW: "since each has a mask for every other; set workers.per_round"},
     ),
-    Feature("weights", lambda job: job.weights, rules_out={TASK: "so name a task"}),
+    Feature(
+        f"over {limits.MASKED_WORKERS} sites",
+        lambda job: job.workers.count > limits.MASKED_WORKERS,
+        rules_out={ALL_MASKED: "since all of them join one masked sum"},
+    ),
+    Feature(
+        f"over {limits.CROSS_SITES} sites",
+        lambda job: job.workers.count > limits.CROSS_SITES,
+        rules_out={FEW_SITES: "since each scores the model of every other"},
+    ),
+    Feature("weights", lambda job: not job.task, rules_out={TASK: "so name a task"}),
+    Feature("rounds = 0", lambda job: not job.rounds, rules_out={TRAINING: "and there are none"}),
     Feature("local.lr = 0", lambda job: not job.local.lr, rules_out={RATE: "to divide by"}),
 ]
 
@@ -163,6 +211,8 @@ def refuse_conflicts(job: Job) -> None:
             f"{CAP} must be at least 1/{chosen} with {chosen} workers a round, or their shares "
             "could not add up to 1"
         )
+    if job.local.cross_site and not job.local.baseline:
+        raise ValueError("local.cross_site needs local.baseline = true, whose models it compares")
     if job.local.warmup and job.local.warmup >= job.rounds:
         raise ValueError(
             f"local.warmup counts rounds, not steps, and must be below rounds, {job.rounds}"
@@ -172,7 +222,7 @@ def refuse_conflicts(job: Job) -> None:
 def refuse_idle_keys(job: Job) -> None:
     """For a job as a user wrote it. One that was stored holds every key, with defaults."""
     algorithm, privacy = job.algorithm, job.privacy
-    scripts = "in a job that names weights, since each site's script runs its own loop"
+    scripts = "in a job that names weights and no task, since each site's script runs its own loop"
     of_the_loop = "epochs", "steps", "batch_size", "clip", "accumulate", "precision"
     idle = [
         ("privacy.range", not privacy.secure_aggregation, f"without {MASKS}"),
@@ -185,8 +235,8 @@ def refuse_idle_keys(job: Job) -> None:
         (CAP, algorithm.aggregate != "mean", f"with a {algorithm.aggregate}, which has no shares"),
         (CAP, privacy.is_differential, "under differential privacy, where all sites weigh alike"),
         ("stop.min_change", not job.stop.patience, "without stop.patience"),
-        *((f"local.{key}", job.weights, scripts) for key in (*of_the_loop, "keep_optimizer")),
-        ("workers.data", job.weights, scripts),
+        *((f"local.{key}", not job.task, scripts) for key in (*of_the_loop, "keep_optimizer")),
+        ("workers.data", not job.task, scripts),
         *(
             (f"algorithm.{key}", True, "beside the option of that name")
             for key in algorithm.given().keys() & algorithm.options.keys()

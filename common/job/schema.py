@@ -22,6 +22,7 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.job import wire
 from fedstride.common.job.conflicts import refuse_conflicts
 from fedstride.common.metrics import direction
+from fedstride.common.scoring.names import check_scores
 from fedstride.proto import federation_pb2 as pb
 
 FRACTION = "a number from 0 to below 1"
@@ -51,6 +52,7 @@ def _sendable(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
 any_case = BeforeValidator(
     lambda value: value.lower().replace("_", "-") if isinstance(value, str) else value
 )
+one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Options = Annotated[dict[str, JsonValue], AfterValidator(_sendable)]
 
@@ -175,6 +177,7 @@ def withhold(update: pb.Update) -> None:
     update.first_loss = update.train_loss = 0.0
     update.test.clear()
     update.scored_examples.clear()
+    update.ClearField("tally")
 
 
 class Workers(Section):
@@ -233,6 +236,12 @@ class Local(Section):
     )
     keep_optimizer: bool | None = Field(None, description="true or false")
     """If it is None, the algorithm decides."""
+    personal: Annotated[list[str], one_or_more] = Field(
+        [], max_length=limits.PATTERNS, description='a list of state-dict names, such as "head.*"'
+    )
+    finetune: int = Field(0, ge=0, le=10**4, description="a whole number of rounds, 0 or more")
+    baseline: bool = Field(False, description="true or false")
+    cross_site: bool = Field(False, description="true or false")
 
     @property
     def is_scheduled(self) -> bool:
@@ -256,6 +265,9 @@ class Recipe(Section):
 
     seed: int = Field(0, ge=0, le=2**63 - 1, description="a whole number, 0 or more")
     options: Options = Field({}, description=OPTIONS)
+    scores: Annotated[list[str], one_or_more, AfterValidator(check_scores)] = Field(
+        [], description='a list of names, such as ["auroc", "f1"]'
+    )
     local: Local = Field(Local(), description="a table")
     algorithm: AlgorithmSettings = Field(AlgorithmSettings(), description="a table")
     transport: Transport = Field(Transport(), description="a table")
@@ -301,9 +313,9 @@ class Job(Recipe):
     task: str = Field(
         pattern=r"^(.+:\w+)?$", description='"file.py:Class" or "package.module:Class"'
     )
-    """Empty in a job that names `weights`."""
-    weights: str | None = Field(None, description="a safetensors file, in place of task")
-    rounds: Count = Field(description=WHOLE)
+    """Empty in a job for scripts, which names only `weights`."""
+    weights: str | None = Field(None, description="a safetensors file of initial weights")
+    rounds: int = Field(ge=0, le=10**9, description="a whole number, 0 or more")
     workers: Workers = Field(description="a table that holds at least count")
     stop: Stop = Field(Stop(), description="a table")
 
@@ -314,8 +326,8 @@ class Job(Recipe):
 
     @model_validator(mode="after")
     def _consistent(self) -> Job:
-        if bool(self.task) == bool(self.weights):
-            raise ValueError("set one of task and weights")
+        if not (self.task or self.weights):
+            raise ValueError("set task, weights or both")
         refuse_conflicts(self)
         return self
 

@@ -32,6 +32,11 @@ def commitment(seed: bytes) -> bytes:
     return hashlib.sha256(b"fedstride seed" + seed).digest()
 
 
+def weight(report: pb.Update) -> int:
+    """The examples behind what a report masks: its update, or else its tally."""
+    return report.examples or report.test_examples
+
+
 def context_of(peers: pb.Peers) -> bytes:
     """A hash of the peers. It enters every key, so workers shown different ones agree on none."""
     return hashlib.sha256(peers.SerializeToString(deterministic=True)).digest()

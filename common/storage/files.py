@@ -132,6 +132,11 @@ def make_folder(path: Path) -> Path:
     return path
 
 
+def draft_of(folder: Path) -> Path:
+    """Where a folder is filled, before it takes its name."""
+    return folder.with_name(f".{folder.name}.draft")
+
+
 def remove_folder(path: Path) -> None:
     """Removes a folder. It is renamed first, so that a crash leaves no part of it there."""
     removed = path.with_name(f".{path.name}.doomed")

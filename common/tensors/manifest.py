@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from functools import cached_property
 
 from fedstride.common import limits
@@ -14,6 +16,7 @@ _ROLES: dict[Role, pb.Tensor.Role.ValueType] = {
     "trainable": pb.Tensor.TRAINABLE,
     "buffer": pb.Tensor.BUFFER,
     "frozen": pb.Tensor.FROZEN,
+    "personal": pb.Tensor.PERSONAL,
 }
 
 
@@ -44,11 +47,16 @@ class Manifest:
     @cached_property
     def moving(self) -> Packing:
         """What training changes, and so what travels in every round."""
-        return _aligned(spec for spec in self.tensors if spec.role != "frozen")
+        return _aligned(spec for spec in self.tensors if spec.role in ("trainable", "buffer"))
 
     @cached_property
     def frozen(self) -> Packing:
         return _aligned(spec for spec in self.tensors if spec.role == "frozen")
+
+    @cached_property
+    def personal(self) -> Packing:
+        """What each site trains for itself. Only the initial values travel."""
+        return _aligned(spec for spec in self.tensors if spec.role == "personal")
 
     @cached_property
     def by_name(self) -> dict[str, TensorSpec]:
@@ -61,6 +69,26 @@ class Manifest:
     @cached_property
     def digest(self) -> str:
         return Blob.of([self.encoded]).digest
+
+    def with_personal(self, patterns: Iterable[str]) -> Manifest:
+        """The same, but each tensor with a name that matches is personal, unless it is frozen."""
+        chosen = set[str]()
+        for pattern in patterns:
+            if not (names := [name for name in self.by_name if fnmatchcase(name, pattern)]):
+                nearest = get_close_matches(pattern, self.by_name, cutoff=0)
+                raise FedstrideError(
+                    f"local.personal has {pattern!r}, which matches no name in the model's state "
+                    f"dict. It must match a whole name, such as {' or '.join(nearest)}."
+                )
+            chosen.update(names)
+        return Manifest(
+            tuple(
+                spec._replace(role="personal")
+                if spec.role != "frozen" and chosen.intersection(spec.names)
+                else spec
+                for spec in self.tensors
+            )
+        )
 
     def difference(self, other: Manifest, here: str, there: str) -> str | None:
         """Names the first tensor that differs; `here` and `there` say where each model is."""

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from fedstride.common.storage.blobs import CHUNK, Bytes, rechunk
 from fedstride.common.tensors.dtypes import Array, widen
 
-type Role = Literal["trainable", "buffer", "frozen"]
+type Role = Literal["trainable", "buffer", "frozen", "personal"]
 
 # What safetensors can store, in bytes per element.
 ITEM_SIZES = {

@@ -44,6 +44,20 @@ def write_model(
         file.writelines(encode(manifest.by_name, tensors, metadata))
 
 
+def write_parts(
+    path: Path,
+    manifest: Manifest,
+    moving: Path,
+    personal: Path | None,
+    frozen: Mapping[str, Bytes],
+    round_: int,
+) -> None:
+    """Writes a model from the blobs of its moving and personal tensors, and its frozen ones."""
+    tensors = {**manifest.moving.cut(map_file(moving)), **frozen}
+    tensors |= manifest.personal.cut(map_file(personal)) if personal else {}
+    write_model(path, manifest, tensors, round_)
+
+
 def encode(
     specs: Mapping[str, TensorSpec], tensors: Mapping[str, Bytes], metadata: Mapping[str, str]
 ) -> list[Bytes]:
@@ -97,15 +111,16 @@ class WeightsFile:
 
 def _roles(dtypes: Mapping[str, str], metadata: Mapping[str, str]) -> _Roles:
     """Each tensor's names and role. Workers check a guess against their own models."""
-    if ROLES in metadata:
-        return TypeAdapter(_Roles).validate_json(metadata[ROLES])
+
+    def guess(name: str) -> Role:
+        is_statistic = name.endswith(("running_mean", "running_var"))
+        return "trainable" if is_floating(dtypes[name]) and not is_statistic else "buffer"
+
+    if ROLES in metadata:  # what is personal is for each job to say
+        recorded = TypeAdapter(_Roles).validate_json(metadata[ROLES])
+        return [(x, guess(x[0]) if role == "personal" else role) for x, role in recorded]
     ties = {name: [name] for name in dtypes}
     for dropped, kept in metadata.items():  # as safetensors' save_model notes them
         if kept in dtypes and dropped not in dtypes and dropped != "format":
             ties[kept].append(dropped)
-
-    def role(name: str) -> Role:
-        is_statistic = name.endswith(("running_mean", "running_var"))
-        return "trainable" if is_floating(dtypes[name]) and not is_statistic else "buffer"
-
-    return [(names, role(name)) for name, names in ties.items()]
+    return [(names, guess(name)) for name, names in ties.items()]

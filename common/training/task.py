@@ -1,18 +1,17 @@
-"""The task that users write, and the scoring of a model by it."""
+"""The task that users write."""
 
-import math
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from fedstride.common.errors import FedstrideError, TaskError
+from fedstride.common.errors import SharedError, users_code
 from fedstride.common.site import Site
+from fedstride.common.storage import files
 
 type Data = Dataset[Any] | DataLoader[Any]
 type Counted = tuple[Any, int]
@@ -24,7 +23,7 @@ class Task(ABC):
 
     @abstractmethod
     def model(self) -> nn.Module:
-        """A new model. The coordinator's gives the initial weights."""
+        """A new model. The coordinator's gives the initial weights, unless the job names some."""
 
     @abstractmethod
     def train_data(self, site: Site) -> Data:
@@ -60,50 +59,42 @@ class Task(ABC):
         correct = (logits.argmax(1) == labels)[labels != -100]  # cross entropy skips -100 too
         return {"loss": loss, "accuracy": int(correct.sum()) / len(correct)} if len(correct) else {}
 
+    def outputs(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        """For pooled scores: the batch's logits or predicted values, and its targets."""
+        outputs, targets = _predict(model, batch, "outputs")
+        are_shares = targets.is_floating_point() and not overrides(self, "loss")  # of each class
+        return outputs, targets.argmax(1) if are_shares else targets
+
+    def pooled_metrics(self) -> Mapping[str, Any]:
+        """New torchmetrics objects by name, which are updated with `outputs` and pooled."""
+        return {}
+
     def save(self, model: nn.Module, folder: Path) -> None:  # noqa: B027
-        """On the coordinator, at the end: write the trained model in a form of your own."""
+        """At the end, on the coordinator and at each site: write the model in your own form."""
 
 
 def overrides(task: Task, method: str) -> bool:
     return getattr(type(task), method) is not getattr(Task, method)
 
 
-def _predict(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+def _predict(model: nn.Module, batch: Any, method: str = "loss") -> tuple[Tensor, Tensor]:
     if not isinstance(batch, (tuple, list)) or len(batch) != 2:
-        raise FedstrideError(
-            f"The default loss takes (inputs, labels) batches, and this {type(batch).__name__} "
-            "is not one. Define loss(self, model, batch) in your task."
+        raise SharedError(
+            f"The default {method} takes (inputs, labels) batches, and this "
+            f"{type(batch).__name__} is not one. Define {method}(self, model, batch) in your task."
         )
     inputs, labels = batch
     return model(inputs), labels
 
 
-class Evaluation(NamedTuple):
-    means: dict[str, float]
-    """NaN where every batch was."""
-    examples: int
-    scored_examples: dict[str, int]
-    """Of each mean that covers fewer than all."""
-
-
-@torch.no_grad()
-def evaluate(task: Task, model: nn.Module, batches: Iterable[Counted]) -> Evaluation:
-    """Each score's mean over the examples. A batch that gives NaN is left out of that score."""
-    model.eval()
-    sums: dict[str, float] = defaultdict(float)
-    counts: Counter[str] = Counter()
-    total = 0
-    for batch, examples in batches:
-        total += examples
-        for name, value in _numbers(task.metrics(model, batch)).items():
-            sums[name] += 0.0 if math.isnan(value) else value * examples
-            counts[name] += 0 if math.isnan(value) else examples
-    means = {name: sums[name] / counts[name] if counts[name] else math.nan for name in sorted(sums)}
-    return Evaluation(means, total, {name: n for name, n in counts.items() if n != total})
-
-
-def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    try:
-        return {str(name): float(value) for name, value in metrics.items()}
-    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-        raise TaskError("The task's metrics() must give one number for each name.") from error
+def save_whole(task: Task, model: nn.Module, folder: Path) -> None:
+    """Has the task write the model into `folder`, which appears whole or not at all."""
+    draft = files.draft_of(folder)
+    for stale in (folder, draft):
+        files.remove_folder(stale)
+    files.make_folder(draft)
+    with users_code():
+        task.save(model.eval(), draft)
+    files.sync(*draft.rglob("*"), draft)
+    draft.replace(folder)
+    files.sync(folder.parent)

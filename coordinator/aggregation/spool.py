@@ -10,6 +10,7 @@ import numpy as np
 
 from fedstride.common.job.schema import Recipe
 from fedstride.common.privacy.fixed_point import FixedPoint
+from fedstride.common.scoring.tally import word_count
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import CHUNK, Bytes, shared_map
 from fedstride.common.storage.partial_file import PartialFile, SpareFiles
@@ -18,6 +19,7 @@ from fedstride.common.tensors.deltas import Lengths, finite, new_infinity
 from fedstride.common.tensors.dtypes import is_floating, widen
 from fedstride.common.tensors.packing import Packing, Span, TensorSpec
 from fedstride.common.tensors.sums import NO_SUMS, Sums
+from fedstride.coordinator.rounds.round import Round
 from fedstride.coordinator.run.state import RunState
 from fedstride.coordinator.run.store import RunStore
 
@@ -38,7 +40,7 @@ class Spool:
         self.fixed_point = FixedPoint.of(recipe.privacy, packing)
         if self.fixed_point:  # nothing in a masked update can be inspected
             size, sums = self.fixed_point.masked_size + 2 * sums.size, NO_SUMS
-            packing = Packing([TensorSpec(("masked",), "uint8", (size,), "buffer")])
+            packing = _opaque(size)
         self._sums, self.update_size = sums, (codec or packing).size + sums.size
         self._folder, self._spares = files.make_folder(store.folder.spool), SpareFiles()
         self._store, self._state, self._packing, self._codec = store, state, packing, codec
@@ -46,8 +48,15 @@ class Spool:
     def path(self, number: int, index: int) -> Path:
         return self._folder / f"{self._state.lineage}-{number}-{index}"
 
-    def writer(self, number: int, index: int, afresh: bool) -> SpoolWriter:
-        path, start = self.path(number, index), self._store.path(self._state.model.head.blob)
+    def writer(self, round_: Round, name: str, index: int, afresh: bool) -> SpoolWriter:
+        """For the site's update, its own model, or else its masked tally."""
+        path = self.path(round_.number, index)
+        start = self._store.path(self._state.model.head.blob)
+        if round_.is_own:
+            return SpoolWriter(path, self._packing, start, None, self._spares, afresh=afresh)
+        if not round_.trains:  # it is small, and the last pass's may lie here
+            words = _opaque(8 * word_count(round_.accepted[name].tally.layout))
+            return SpoolWriter(path, words, start, None, self._spares, afresh=True)
         return SpoolWriter(
             path, self._packing, start, self._codec, self._spares, self._sums, afresh=afresh
         )
@@ -58,6 +67,10 @@ class Spool:
     def empty(self) -> None:
         self._spares = SpareFiles()
         files.keep_only(self._folder, set())
+
+
+def _opaque(size: int) -> Packing:
+    return Packing([TensorSpec(("masked",), "uint8", (size,), "buffer")])
 
 
 class SpoolWriter:

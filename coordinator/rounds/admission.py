@@ -12,10 +12,13 @@ from statistics import median_low
 
 from fedstride.common import limits
 from fedstride.common.job.schema import withhold
+from fedstride.common.scoring.tally import word_count
 from fedstride.common.storage.blobs import DIGEST
 from fedstride.common.tensors.deltas import Lengths
 from fedstride.common.tensors.packing import Role
 from fedstride.coordinator.rounds.assignments import Assignments
+from fedstride.coordinator.rounds.requests import OwnTraining
+from fedstride.coordinator.rounds.round import Round
 from fedstride.coordinator.rounds.secure_sum import keys_defect
 from fedstride.coordinator.run.scores import has_losses
 from fedstride.coordinator.run.state import MetricState
@@ -29,24 +32,35 @@ _LEAP = 100
 
 
 def screen(
-    update: pb.Update, assignments: Assignments, *, trains: bool, needs_keys: bool
+    update: pb.Update, assignments: Assignments, round_: Round, *, needs_keys: bool
 ) -> str | None:
     """Strip the report of what was not asked for, and say why it is malformed, if it is."""
     if problem := _over_a_limit(update):
         return problem
     if not assignments.discloses.statistics:
         withhold(update)
-    if not trains:
+    if not (round_.trains or (isinstance(round_.request, OwnTraining) and round_.request.share)):
         update.examples = 0
     if not (assignments.sites_evaluate and update.test_examples):
         update.ClearField("test")
+    is_tallied = assignments.sites_tally and not (round_.trains and assignments.scores_apart)
+    if not (is_tallied and update.test_examples):
+        update.ClearField("tally")
+    is_masked = needs_keys and (update.examples or update.tally.layout)
+    if not is_masked:
+        update.ClearField("keys")
     if update.defect:
         return None
     if update.manifest_digest != assignments.manifest.digest:
         return "its tensors' names, shapes or dtypes are not the model's"
     if not all(DIGEST.fullmatch(blob.digest) for blob in update.state.values()):
         return "its state has no digest"
-    return keys_defect(update.keys) if needs_keys and update.examples else None
+    try:
+        if update.tally.layout:
+            word_count(update.tally.layout)
+    except ValueError:
+        return "its tally is malformed"
+    return keys_defect(update.keys) if is_masked else None
 
 
 def _over_a_limit(update: pb.Update) -> str | None:

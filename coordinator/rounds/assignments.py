@@ -3,15 +3,16 @@
 from typing import NamedTuple
 
 from fedstride.common import limits
-from fedstride.common.job.conflicts import NAMED_SUMS, SITE_STATE, worker_features
+from fedstride.common.job.conflicts import NAMED_SUMS, SITE_STATE, TALLIES, worker_features
 from fedstride.common.job.schema import Job
 from fedstride.common.job.wire import to_table
 from fedstride.common.storage.blobs import CHUNK, Blob
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.tensors.sums import NO_SUMS, Sums
+from fedstride.coordinator.rounds.requests import OwnTraining, Request, Scoring
 from fedstride.coordinator.rounds.round import Round
 from fedstride.coordinator.run.scores import HOLDOUT_LOSS
-from fedstride.coordinator.run.state import RunState
+from fedstride.coordinator.run.state import OwnModel, RunState
 from fedstride.proto import federation_pb2 as pb
 
 
@@ -37,17 +38,22 @@ class Assignments:
         has_tests: bool,
         sums: Sums = NO_SUMS,
         keeps_memory: bool = False,
+        has_own_scores: bool = False,
     ) -> None:
         self._job, self._state, self.manifest = job, state, manifest
         self.update_size, self.sums, self._sums = update_size, sums, sums.manifest.to_proto()
         uses = {NAMED_SUMS: sums.size, SITE_STATE: keeps_memory}
         self.worker_features = {name: "the algorithm" for name in uses if uses[name]}
+        self.worker_features |= {TALLIES: "pooled_metrics()"} if has_own_scores else {}
         self.worker_features |= worker_features(job)
         privacy = job.privacy
         self.discloses = Disclosure(
             not privacy.is_differential, not privacy.secure_aggregation, bool(privacy.per_example)
         )
         self.sites_evaluate = has_tests and self.discloses.statistics
+        self.sites_tally = self.sites_evaluate and TALLIES in self.worker_features
+        self.scores_apart = self.sites_tally and not self.discloses.update
+        """Whether sites score in rounds of their own, and not before they train."""
         self._run_info = pb.RunInfo(
             run=state.run,
             recipe=to_table(job.recipe()),
@@ -58,12 +64,13 @@ class Assignments:
         )
         recipe = self._run_info.recipe.SerializeToString()
         rounds = str(job.rounds).encode()  # a schedule or a task may train by it
-        self._recipe_digest = Blob.of([recipe, sums.manifest.encoded, rounds]).digest
+        self.recipe_digest = Blob.of([recipe, sums.manifest.encoded, rounds]).digest
 
     @property
     def sites_probe(self) -> bool:
         """Whether sites may have to judge a model by their training data."""
-        return self.discloses.statistics and HOLDOUT_LOSS not in self._state.metrics.reported
+        has_holdout = HOLDOUT_LOSS in self._state.metrics.reported
+        return self.discloses.statistics and self._job.rounds > 0 and not has_holdout
 
     def run_info(self, name: str, index: int) -> pb.RunInfo:
         count = max(self._job.workers.count, index + 1)
@@ -77,26 +84,63 @@ class Assignments:
             lineage=self._state.lineage,
             round=round_.number,
             attempt=round_.seats[name].attempt,
-            recipe=self._recipe_digest,
-            scored=round_.scored.digest if round_.scored else "",
+            recipe=self.recipe_digest,
+            scored=_digest(round_.request, name) if round_.request else "",
         )
 
     def of(self, round_: Round, name: str) -> pb.Assignment:
+        match request := round_.request:
+            case None:
+                assignment = self._training(name)
+            case OwnTraining():
+                assignment = self._model(request.model, request.round, name)
+                assignment.own.rounds.extend(request.rounds.get(name, ()))
+                assignment.own.share = request.share
+            case Scoring(own=own) if own is not None:
+                model = own.get(name)
+                assignment = _own_model(model) if model else self._model(request.model, 0, name)
+                assignment.evaluate, assignment.grid = model is not None, request.grid
+            case Scoring():
+                assignment = self._model(request.model, request.round, name)
+                assignment.evaluate, assignment.grid = self.sites_evaluate, request.grid
+                assignment.probe = self.sites_probe
+        assignment.round_id.CopyFrom(self.round_id(round_, name))
+        return assignment
+
+    def ending(self, end: pb.End, name: str) -> pb.End:
+        """The run's End, with what this site's final models are made of."""
+        if end.failure:
+            return end
+        result = self._model(Blob.from_proto(end.result.start), end.round, name)
+        kinds = self._state.own.models.items()
+        own = {kind: _own_model(x.by_site[name]) for kind, x in kinds if name in x.by_site}
+        return pb.End(result=result, round=end.round, own=own)
+
+    def _training(self, name: str) -> pb.Assignment:
         state, member = self._state, self._state.members.sites.get(name)
         shared, arrays = state.algorithm.kept.get("shared"), state.algorithm.arrays
         assignment = pb.Assignment(
-            round_id=self.round_id(round_, name),
-            train=round_.trains,
-            evaluate=self.sites_evaluate,
-            probe=self.sites_probe and not round_.trains,
+            train=True,
+            evaluate=self.sites_evaluate and not self.scores_apart,
             anchor=member.anchor.to_proto() if member and member.anchor else None,
             granted=self.is_small(self.update_size),
             numbers=state.algorithm.numbers,
-            shared=shared.to_proto() if shared and round_.trains else None,
-            arrays=arrays.to_proto() if arrays and round_.trains else None,
-            sums=self._sums if self.sums.size and round_.trains else None,
+            shared=_named(shared),
+            arrays=_named(arrays),
+            sums=self._sums if self.sums.size else None,
+            retained=[blob.to_proto() for blob in member.personal.values()] if member else [],
         )
-        assignment.MergeFrom(self.delivering(round_.scored or state.model.head.blob))
+        assignment.MergeFrom(self._model(state.model.head.blob, state.round, name))
+        return assignment
+
+    def _model(self, model: Blob, number: int, name: str) -> pb.Assignment:
+        """Brings the model, with the site's personal tensors as they were after that round."""
+        member = self._state.members.sites.get(name)
+        assignment = pb.Assignment(
+            personal=_named(member.personal_after(number)) if member else None,
+            initial_personal=_named(self._state.model.personal),
+        )
+        assignment.MergeFrom(self.delivering(model))
         return assignment
 
     def delivering(self, model: Blob) -> pb.Assignment:
@@ -107,7 +151,8 @@ class Assignments:
     def named(self, directive: pb.Directive, digest: str) -> Blob | None:
         """The blob of this digest, if the directive lets its worker download it."""
         given = directive.end.result if directive.HasField("end") else directive.assignment
-        blobs = [self._run_info.frozen, given.start, given.shared, given.arrays]
+        blobs = [self._run_info.frozen, given.initial_personal, given.shared, given.arrays]
+        blobs += [] if given.start_is_own else [given.start]
         blobs += [delta.difference for delta in given.deltas]
         found = (Blob.if_named(blob) for blob in blobs if blob.digest == digest)
         return next(found, None) if given.HasField("start") else None
@@ -115,3 +160,21 @@ class Assignments:
     def is_small(self, size: int) -> bool:
         """Whether it is so small that a round's worth fits the memory kept for transfers."""
         return size <= CHUNK and self._job.workers.chosen * size <= limits.TRANSFERS * CHUNK
+
+
+def _named(blob: Blob | None) -> pb.Blob | None:
+    return blob.to_proto() if blob else None
+
+
+def _own_model(model: OwnModel) -> pb.Assignment:
+    start, personal = model.blob.to_proto(), _named(model.personal)
+    return pb.Assignment(start=start, personal=personal, start_is_own=True)
+
+
+def _digest(request: Request, name: str) -> str:
+    """Tells this request from any other that the site may get after the same round."""
+    if isinstance(request, OwnTraining):
+        asked: object = list(request.rounds.get(name, ()))
+    else:
+        asked = request.grid, request.own is not None and request.own.get(name)
+    return Blob.of([repr((request.model, request.round, asked)).encode()]).digest

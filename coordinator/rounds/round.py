@@ -7,8 +7,8 @@ from typing import NamedTuple
 from fedstride.common.job.schema import Workers
 from fedstride.common.logs import listing, log
 from fedstride.common.privacy.masks import Mask
-from fedstride.common.storage.blobs import Blob
 from fedstride.common.tensors.deltas import Lengths
+from fedstride.coordinator.rounds.requests import OwnTraining, Request
 from fedstride.coordinator.rounds.roster import Roster
 from fedstride.proto import federation_pb2 as pb
 
@@ -49,7 +49,7 @@ class Draw(NamedTuple):
 
 
 class Round:
-    """Seats workers and collects their answers. With a model to be `scored`, none trains."""
+    """Seats workers and collects their answers. With a `request`, no global is trained."""
 
     def __init__(
         self,
@@ -58,15 +58,16 @@ class Round:
         seed: int,
         roster: Roster,
         *,
-        scored: Blob | None = None,
+        request: Request | None = None,
         needs_quorum: bool = True,
         draw: Draw | None = None,
         find_outliers: Callable[[Round], dict[str, str]] | None = None,
         attempt: int = 0,
     ) -> None:
-        self.number, self.scored, self.trains = number, scored, scored is None
+        self.number, self.request, self.trains = number, request, request is None
         self._needs_quorum, self._find_outliers = needs_quorum, find_outliers
-        self._wanted = "updates" if self.trains else "scores"
+        self.is_own = isinstance(request, OwnTraining)
+        self._wanted = "updates" if self.trains else "models" if self.is_own else "scores"
         self.seats: dict[str, Seat] = {}
         self.accepted: dict[str, pb.Update] = {}
         self.rejected: dict[str, str] = {}
@@ -88,7 +89,8 @@ class Round:
     def __str__(self) -> str:
         if self.trains:
             return f"round {self.number}"
-        return f"the scoring after round {self.number - 1}"
+        work = "sites' own training" if self.is_own else "scoring"
+        return f"the {work} after round {self.number - 1}"
 
     @property
     def quorum(self) -> int:
@@ -148,6 +150,7 @@ class Round:
         # Scores that stand beside the result are worth a longer wait than a round's update.
         deadline, grace = self._rules.deadline, 0 if self.trains else self._rules.lease
         is_late = deadline is not None and now - self.seats[name].since > deadline + grace
+        is_late &= not self.is_own  # it takes as long as many rounds
         return self._roster.absence(name, now) or ("past the deadline" if is_late else None)
 
     def _is_open(self, name: str) -> bool:

@@ -105,8 +105,7 @@ class Scheduler:
             return UNWANTED
         if update.round_id != self.assignments.round_id(round_, name):
             return UNWANTED
-        trains, needs_keys = round_.trains, self.exchanges_keys
-        if malformed := screen(update, self.assignments, trains=trains, needs_keys=needs_keys):
+        if malformed := screen(update, self.assignments, round_, needs_keys=self.exchanges_keys):
             return self.reject(name, malformed)
         if self.assignments.discloses.epsilon and update.epsilon > 0:
             privacy.example_epsilon = max(update.epsilon, privacy.example_epsilon or 0)
@@ -137,7 +136,7 @@ class Scheduler:
 
     def directive(self, name: str) -> pb.Directive:
         if self.end is not None:
-            return pb.Directive(end=self.end)
+            return pb.Directive(end=self.assignments.ending(self.end, name))
         if name in self._outdated:
             return pb.Directive(end=pb.End(failure=self._outdated[name]))
         if self.round and self.round.wants(name):
@@ -186,7 +185,7 @@ class Scheduler:
     def sum_securely(self, round_: Round) -> Steps[Close | Halt | Retry]:
         secure = self.sum = SecureSum(round_, self.roster, self._job.workers.deadline)
         for phase in (pb.SHARE, pb.MASK, pb.REVEAL):
-            if phase == pb.REVEAL:  # from here on, the round may only ever open over these
+            if phase == pb.REVEAL and round_.trains:  # it may only ever open over these
                 self._state.privacy.survivors = secure.survivors
                 yield Commit(is_between_rounds=False)
             yield Notify(secure.begin(phase, self.now))

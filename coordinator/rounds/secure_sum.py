@@ -1,8 +1,9 @@
 """The coordinator's side of one attempt at secure aggregation (Bonawitz et al. 2017). No I/O.
 
-It follows a closed Round, whose updates brought public keys in place of tensors. Its three phases
-each ask those who answered the one before: SHARE their secrets, send the MASKed update, and REVEAL
-the shares that cancel the masks. Below the threshold the attempt is given up, and nothing opens.
+It follows a closed Round, whose reports brought public keys in place of tensors or tallies. Its
+three phases each ask those who answered the one before: SHARE their secrets, send the MASKed
+numbers, and REVEAL the shares that cancel the masks. Below the threshold the attempt is given up,
+and nothing opens.
 """
 
 import math
@@ -11,7 +12,7 @@ from collections import defaultdict
 from fedstride.common import limits
 from fedstride.common.logs import listing, log
 from fedstride.common.privacy import masks, shamir
-from fedstride.common.privacy.masks import KEY_BYTES, Mask
+from fedstride.common.privacy.masks import KEY_BYTES, Mask, weight
 from fedstride.coordinator.rounds.roster import Roster
 from fedstride.coordinator.rounds.round import Close, Halt, Retry, Round, Wait
 from fedstride.proto import federation_pb2 as pb
@@ -24,9 +25,9 @@ class SecureSum:
     def __init__(self, round_: Round, roster: Roster, deadline: float | None) -> None:
         self.round, self._roster, self._deadline = round_, roster, deadline
         # An empty site adds nothing, and so hides nothing.
-        updates = {name: update for name, update in round_.accepted.items() if update.examples}
+        updates = {name: each for name, each in round_.accepted.items() if each.HasField("keys")}
         self.peers = {
-            name: pb.Peer(index=roster.members[name], examples=update.examples, keys=update.keys)
+            name: pb.Peer(index=roster.members[name], examples=weight(update), keys=update.keys)
             for name, update in sorted(updates.items(), key=lambda item: roster.members[item[0]])
         }
         empty = len(round_.accepted) - len(updates)
@@ -127,6 +128,8 @@ class SecureSum:
         """Decide on a round that has its quorum, but too few updates to withstand colluders."""
         round_, others = self.round, self.round.unanswered
         needs = f"{round_} needs {self.threshold} updates for its secure sum"
+        if not round_.trains:
+            return Halt(f"{round_} needs the tallies of {self.threshold} sites for its secure sum")
         if len(others) < self._missing:
             rejected = [f"{name} ({why})" for name, why in sorted(round_.rejected.items())]
             return Halt(f"{needs}, and can never get them. Rejected: {listing(rejected, most=3)}")
@@ -169,7 +172,8 @@ class SecureSum:
     def _close_empty(self) -> Close:
         """Close with no update, since no attempt could open: after a rollback and a revocation."""
         why = "its sum was opened before, over other workers"
-        log.warning("%s leaves the global as it is: %s", self.round, why)
+        outcome = "leaves the global as it is" if self.round.trains else "pools nothing"
+        log.warning("%s %s: %s", self.round, outcome, why)
         self.round.accepted.clear()
         self.round.rejected |= dict.fromkeys(self.peers, "a second sum of this round was refused")
         return Close()

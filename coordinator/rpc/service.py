@@ -113,7 +113,8 @@ class Service:
         assignment, scheduler = directive.assignment, self._loop.scheduler
         blob = assignment.deltas[-1].difference if assignment.deltas else assignment.start
         is_known = not assignment.deltas or assignment.anchor.round == assignment.round_id.round - 1
-        if not (blob.digest and is_known and scheduler.assignments.is_small(blob.size)):
+        is_ours = blob.digest and not assignment.start_is_own
+        if not (is_ours and is_known and scheduler.assignments.is_small(blob.size)):
             return directive
         scheduler.note_download(blob.size)
         inline_blob = self._loop.executor.store.path(Blob.from_proto(blob)).read_bytes()

@@ -91,7 +91,7 @@ class Transfers:
         # The grant comes before any chunk: gRPC would buffer those that we were not ready for.
         async with self._uploads:
             spool = self._loop.executor.spool
-            writer = await in_thread(spool.writer, round_.number, caller.index, is_granted)
+            writer = await in_thread(spool.writer, round_, caller.name, caller.index, is_granted)
             try:
                 if not is_granted:
                     grant = pb.UploadReply(grant=writer.incoming.resumed_at)

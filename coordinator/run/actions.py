@@ -9,7 +9,9 @@ from fedstride.common.storage.blobs import Blob
 from fedstride.coordinator.rounds.round import Wait
 from fedstride.coordinator.rounds.secure_sum import SecureSum
 from fedstride.coordinator.run.metrics import FinalScores
+from fedstride.coordinator.run.scores import Pool
 from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, Delta
+from fedstride.proto import federation_pb2 as pb
 
 
 class Notify(NamedTuple):
@@ -71,9 +73,42 @@ class Aggregate(NamedTuple):
     closing: GlobalRound
 
 
+class Measure(NamedTuple):
+    """Pool the tallies of these reports, all of one layout. Returns a Measured, or None."""
+
+    reports: Mapping[str, pb.Update]
+    grid: bytes = b""
+    is_final: bool = False
+    """Whether the details are wanted, and a finer grid if this one is too coarse."""
+    number: int = 0
+    masked: Sequence[int] = ()
+    """Under masks the words lie in that round's spool, by these indices of their sites."""
+    residue: Sequence[Mask] = ()
+
+
+class Measured(NamedTuple):
+    pool: Pool
+    finer_grid: bytes | None
+
+
+class CountRounds(NamedTuple):
+    """Return, by site, the rounds up to this one in which its update counted."""
+
+    last: int
+
+
+class KeepModel(NamedTuple):
+    """Store the model that the site of this index sent in this round, and return its blob."""
+
+    number: int
+    site_index: int
+
+
 class Publish(NamedTuple):
     checkpoint: Checkpoint
     scores: FinalScores
+    is_new: bool = True
+    """Whether the model is to be written too, and not only its scores."""
 
 
 class NextGlobal(NamedTuple):
@@ -87,5 +122,7 @@ class Diverged(Exception):
     """The next global is not finite. Its text says what diverged."""
 
 
-type DiskAction = Commit | Verify | Unmask | AddNoise | Aggregate | Publish
+type DiskAction = (
+    Commit | Verify | Unmask | AddNoise | Aggregate | Measure | CountRounds | KeepModel | Publish
+)
 type Action = Wait | Notify | Withdraw | DiskAction

@@ -127,7 +127,11 @@ class FinalScores(BaseModel):
 
     def summary(self, members: int) -> str:
         covered = [f"tested at {len(self.sites)} of {members} sites"] if self.sites else []
-        return ", ".join([*_shown({}, self.test, self.holdout, self.epsilon), *covered])
+        text = ", ".join([*_shown({}, self.test, self.holdout, self.epsilon), *covered])
+        for label, values in (("trained alone", self.alone), ("fine-tuned", self.finetuned)):
+            if values:
+                text += f"; {label}, {', '.join(_shown(values, {}, {}, None))}"
+        return text
 
 
 def _shown(first: Values, test: Values, holdout: Values, epsilon: float | None) -> list[str]:

@@ -3,8 +3,15 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from fedstride.coordinator.run.metrics import FinalScores, Line, SiteLine, SiteLines
-from fedstride.coordinator.run.scores import TRAIN_LOSS
+from fedstride.coordinator.run.metrics import (
+    FinalScores,
+    Line,
+    SiteLine,
+    SiteLines,
+    SiteScores,
+    Values,
+)
+from fedstride.coordinator.run.scores import TRAIN_LOSS, BySite, Scores
 from fedstride.coordinator.run.state import Checkpoint, RunState
 from fedstride.proto import federation_pb2 as pb
 
@@ -50,8 +57,8 @@ def close_lines(state: RunState) -> None:
     line.test, line.test_sites = {**scores.pooled("test")}, scores.sites()
     line.sites_by_score = scores.partial_coverage()
     line.test_of_global = bool(line.test) and scores.are_of_global
-    for metric, column in scores.of("test").items():
-        for name, (value, examples) in column.items():
+    for name, own in scores.by_site("test").items():
+        for metric, (value, examples) in own.items():
             site = metrics.unscored_sites.setdefault(name, SiteLine())
             site.test[metric], site.test_examples = value, max(examples, site.test_examples or 0)
     metrics.history.new_rounds.append(line)
@@ -63,12 +70,41 @@ def final_scores(state: RunState, checkpoint: Checkpoint) -> FinalScores:
     scores = checkpoint.scores
     of_model = scores.only("holdout") if scores.are_of_global else scores
     epsilon, example_epsilon = state.privacy.epsilons()
-    return FinalScores(
+    final = FinalScores(
         round=checkpoint.round,
         sites=of_model.sites(),
         sites_by_score=of_model.partial_coverage(),
-        test={**of_model.pooled("test")},
+        test={},
         holdout={**of_model.pooled("holdout")},
         epsilon=epsilon,
         example_epsilon=example_epsilon,
     )
+    if (holdout := of_model.pools.get("holdout")) and holdout.details:
+        final.details["holdout"] = holdout.details
+    _add(final, "test", of_model)
+    if state.own.is_of(checkpoint):
+        for kind, models in state.own.models.items():
+            _add(final, kind, models.scores)
+        for name, row in state.own.cross_site.items():
+            final.cross_site[name] = {site: _values(own) for site, own in row.items()}
+    return final
+
+
+def _add(final: FinalScores, kind: str, scores: Scores) -> None:
+    """Enter the sites' test scores as those of this kind of model."""
+    pool = scores.pools.get("test")
+    setattr(final, kind, scores.pooled("test"))
+    if pool and pool.details:
+        final.details[kind] = pool.details
+    if set(sites := scores.sites()) != set(final.sites):
+        final.sites_by_score[kind] = sites
+    for name, own in scores.by_site("test").items():
+        site = final.by_site.setdefault(name, SiteScores())
+        setattr(site, kind, _values(own))
+        site.examples = max(site.examples, *(examples for _, examples in own.values()), 0)
+        if kind == "test" and pool and name in pool.by_site:
+            site.intervals = pool.by_site[name].intervals
+
+
+def _values(scores: BySite) -> Values:
+    return {name: value for name, (value, _) in scores.items()}

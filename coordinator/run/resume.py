@@ -37,7 +37,7 @@ def incompatibility(state: RunState, job: Job) -> str | None:
 
 def adopt_ending(state: RunState, job: Job) -> None:
     """Take over the keys that matter even if no more is trained."""
-    _take(state, job, {"rounds", "stop"})
+    _take(state, job, {"rounds", "stop", "scores"})
 
 
 def adopt_job(state: RunState, job: Job) -> None:

@@ -18,9 +18,11 @@ from fedstride.coordinator.rounds.round import Close, Draw, Halt, Retry, Round
 from fedstride.coordinator.rounds.scheduler import Scheduler, Steps
 from fedstride.coordinator.run import actions, recording
 from fedstride.coordinator.run.actions import Action, Commit, Diverged, NextGlobal, Spooled
+from fedstride.coordinator.run.own_models import OwnModelStages
 from fedstride.coordinator.run.resume import adopt_job
 from fedstride.coordinator.run.scores import TRAIN_LOSS, Score, has_losses
-from fedstride.coordinator.run.selection import Failure, ModelSelection
+from fedstride.coordinator.run.scoring import Failure
+from fedstride.coordinator.run.selection import ModelSelection
 from fedstride.coordinator.run.site_budget import SiteBudget
 from fedstride.coordinator.run.state import Anchor, Checkpoint, Member, RunState
 from fedstride.proto import federation_pb2 as pb
@@ -63,8 +65,12 @@ class Run:
             raise
         if self.early_end:
             log.info("stopping after round %d: %s", self.state.round, self.early_end)
+        stages = OwnModelStages(self.job, self.state, scheduler, result)
         yield from self.selection.publish(result)
-        yield from scheduler.dismiss(pb.End(result=scheduler.assignments.delivering(result.model)))
+        if (yield from stages.run()):
+            yield from self.selection.publish(result, is_new=False)
+        delivery = scheduler.assignments.delivering(result.model)
+        yield from scheduler.dismiss(pb.End(result=delivery, round=result.round))
         self.state.members.dismissed = sorted(scheduler.roster.dismissed)
         yield Commit()
 
@@ -73,12 +79,15 @@ class Run:
         model = self.state.model
         if model.head.ruined:
             raise Failure(model.head.ruined)
+        if not self.job.rounds:
+            yield from self._begin()
         while not (stop := (yield from self.selection.early_stop())) and self._has_rounds_left():
             if self._last_close is None:
                 yield from self._begin()
             self._follow_roster()
+            yield from self.selection.score_before_round()
             round_ = yield from self._gather()
-            self.selection.take_scores(self._in_site_order(round_.accepted))
+            yield from self.selection.take_scores(self._in_site_order(round_.accepted))
             if not (yield from self.selection.early_stop()):
                 yield from self._close(round_)
         if not stop:
@@ -125,7 +134,8 @@ class Run:
             if isinstance(decision, Close):
                 return round_
             if isinstance(decision, Halt):
-                self.selection.take_scores(self._in_site_order(round_.reports), watch=False)
+                reports = self._in_site_order(round_.reports)
+                yield from self.selection.take_scores(reports, watch=False)
                 raise Failure(decision.reason)
             log.warning("%s; nothing was opened, and it starts again", decision.reason)
             yield Commit()
@@ -151,7 +161,11 @@ class Run:
         state.model.residual, state.algorithm = following.residual, following.algorithm
         state.privacy.close_round()
         for name, update in updates.items():
-            state.members.sites[name].anchor = Anchor.after(update, start.blob)
+            member = state.members.sites[name]
+            member.anchor = Anchor.after(update, start.blob)
+            if "personal" in update.state:
+                member.personal[round_.number] = Blob.from_proto(update.state["personal"])
+                member.keep_personal(state.model.kept())
         if any(update.lost_memory for update in updates.values()):
             state.reset_algorithm()
         self._follow_roster()

@@ -7,20 +7,17 @@ from fedstride.common.errors import Halted
 from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
 from fedstride.common.privacy.accounting import SPENT
-from fedstride.coordinator.rounds.round import Halt
+from fedstride.coordinator.rounds.requests import Scoring
 from fedstride.coordinator.rounds.scheduler import Scheduler, Steps
 from fedstride.coordinator.run import recording
 from fedstride.coordinator.run.actions import Commit, Publish, Verify
 from fedstride.coordinator.run.divergence import Divergence
 from fedstride.coordinator.run.metrics import Line
 from fedstride.coordinator.run.scores import HOLDOUT_LOSS, TEST_LOSS, TRAIN_LOSS, Scores
+from fedstride.coordinator.run.scoring import Failure, SiteScoring
 from fedstride.coordinator.run.state import Checkpoint, Delta, RunState
 from fedstride.coordinator.run.stopping import EarlyStop, Ranking
 from fedstride.proto import federation_pb2 as pb
-
-
-class Failure(Exception):
-    """Why the run must end with its last good model."""
 
 
 class ModelSelection:
@@ -28,17 +25,22 @@ class ModelSelection:
         self._job, self._state, self._model, self._scheduler = job, state, state.model, scheduler
         expects_tests = scheduler.assignments.sites_evaluate and bool(job.task)
         self.ranking = Ranking(job, state, expects_tests=expects_tests)
-        self._divergence = Divergence(state.metrics)
+        self._divergence, self._scoring = Divergence(state.metrics), SiteScoring(scheduler)
         self.latest: Line | None = None
         """The last line that is on the disk."""
         self._record(state.model.head, state.model.head.scores)
 
     # While training
 
-    def take_scores(self, reports: Mapping[str, pb.Update], *, watch: bool = True) -> None:
+    def score_before_round(self) -> Steps[None]:
+        """Under masks, tallies need a secure sum of their own, so the scoring is apart."""
+        if self._scheduler.assignments.scores_apart and not self._model.head.scores.are_complete:
+            yield from self._score(self._model.head, needs_quorum=False, is_final=False)
+
+    def take_scores(self, reports: Mapping[str, pb.Update], *, watch: bool = True) -> Steps[None]:
         """Take in what a round's sites say of the global that they started from."""
         head = self._model.head
-        scores = head.scores.with_reports(reports)
+        scores = yield from self._scoring.of_training(reports, head.scores)
         scores.are_of_global = head.model != head.blob
         scores.are_complete = (
             not scores.are_of_global
@@ -47,6 +49,8 @@ class ModelSelection:
         )
         if not head.scores.are_complete:
             self._record(head, scores)
+        elif self._scheduler.assignments.scores_apart:
+            scores = head.scores
         if watch and (alarm := self._divergence.blow_up(scores, [TEST_LOSS])):
             raise self.diverged(alarm)
 
@@ -88,18 +92,16 @@ class ModelSelection:
 
     def score(self, checkpoint: Checkpoint, *, needs_quorum: bool = True) -> Steps[None]:
         """Have every site score the checkpoint's model, unless they have."""
-        if not self._lacks_scores(checkpoint):
-            return
+        if self._lacks_scores(checkpoint):
+            yield from self._score(checkpoint, needs_quorum=needs_quorum, is_final=True)
+
+    def _score(self, checkpoint: Checkpoint, *, needs_quorum: bool, is_final: bool) -> Steps[None]:
         yield Verify(checkpoint)
-        round_, decision = yield from self._scheduler.gather(
-            scored=checkpoint.model, needs_quorum=needs_quorum
+        request = Scoring(checkpoint.model, checkpoint.round)
+        scores = yield from self._scoring.score(
+            request, checkpoint.scores, needs_quorum=needs_quorum, is_final=is_final
         )
-        if isinstance(decision, Halt):
-            raise Failure(decision.reason)
-        order = self._scheduler.roster.members
-        reports = dict(sorted(round_.accepted.items(), key=lambda item: order.get(item[0], -1)))
-        scores = checkpoint.scores.with_reports(reports)
-        scores.are_complete = True
+        scores.final_for = self._job.scores if is_final else None
         self._record(checkpoint, scores)
 
     # At the end
@@ -119,6 +121,11 @@ class ModelSelection:
             raise Failure(reason)
         yield from self.commit()
         self.ranking.require_metric(is_over=True)
+        if not (self._job.rounds or self._job.local.finetune or result.scores.columns):
+            raise Halted(
+                "rounds is 0, and no site has test data to score the model on",
+                "Check each worker's --data and the task's test_data(), or the script's evaluate.",
+            )
 
     def give_up(self, reason: str) -> Steps[NoReturn]:
         """Publish the newest model that is not ruined, or else the oldest, and stop with advice."""
@@ -135,10 +142,10 @@ class ModelSelection:
         result = f"model.safetensors is the last good model, from round {good.round}."
         raise Halted(reason, f"{result} {self._advice(reason, good)}")
 
-    def publish(self, checkpoint: Checkpoint) -> Steps[None]:
+    def publish(self, checkpoint: Checkpoint, *, is_new: bool = True) -> Steps[None]:
         model, members = self._model, self._state.members
         scores = recording.final_scores(self._state, checkpoint)
-        yield Publish(checkpoint, scores)
+        yield Publish(checkpoint, scores, is_new)
         if model.published and model.published.round != checkpoint.round:
             self._scheduler.roster.dismissed, members.dismissed = set(), []
         model.published, model.published_after = scores, self._state.round
@@ -171,8 +178,10 @@ class ModelSelection:
         return self._job.workers.are_sampled and not first.round and self._lacks_scores(first)
 
     def _lacks_scores(self, checkpoint: Checkpoint) -> bool:
-        asked = self._scheduler.assignments
-        return (asked.sites_evaluate or asked.sites_probe) and not checkpoint.scores.are_complete
+        asked, scores = self._scheduler.assignments, checkpoint.scores
+        if asked.sites_tally and scores.final_for != self._job.scores:
+            return True
+        return (asked.sites_evaluate or asked.sites_probe) and not scores.are_complete
 
     def _record(self, checkpoint: Checkpoint, scores: Scores) -> None:
         self._model.set_scores(checkpoint, scores)

@@ -3,7 +3,7 @@
 Each part has one owner. It knows its blobs, and what a rollback or a changed job does to it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -51,6 +51,10 @@ class Delta(BaseModel):
 class ModelState(BaseModel):
     manifest: Blob
     frozen: Blob
+    personal: Blob | None = None
+    """The initial values of the personal tensors."""
+    initial: Blob | None = None
+    """The untrained model, from which each site trains alone for a baseline."""
     checkpoints: list[Checkpoint]
     """Oldest first. The last is the current global."""
     best: Checkpoint | None = None
@@ -123,7 +127,8 @@ class ModelState(BaseModel):
         )
 
     def blobs(self) -> Iterator[Blob | None]:
-        yield from (self.frozen, self.residual, *(step.difference for step in self.steps))
+        yield from (self.frozen, self.personal, self.initial, self.residual)
+        yield from (step.difference for step in self.steps)
         for checkpoint in self._all():
             yield from (checkpoint.blob, checkpoint.served)
 
@@ -180,6 +185,7 @@ class Anchor(BaseModel):
     @classmethod
     def after(cls, update: pb.Update, start: Blob) -> Anchor:
         state = {name: Blob.from_proto(blob) for name, blob in sorted(update.state.items())}
+        state.pop("personal", None)  # which outlasts a rollback, so its Member keeps it
         return cls(round=update.round_id.round, blob=start, state=state)
 
     def to_proto(self) -> pb.Anchor:
@@ -193,6 +199,18 @@ class Member(BaseModel):
     examples: int | None = None
     ledger: Ledger = Ledger()
     """What a simulated site has spent. A real one keeps its own."""
+    personal: dict[int, Blob] = {}
+    """Names its personal tensors after each round that a kept checkpoint needs."""
+
+    def personal_after(self, number: int) -> Blob | None:
+        return self.personal.get(self._last_trained(number))
+
+    def keep_personal(self, checkpoints: Iterable[Checkpoint]) -> None:
+        needed = {self._last_trained(each.round) for each in checkpoints}
+        self.personal = {number: x for number, x in self.personal.items() if number in needed}
+
+    def _last_trained(self, until: int) -> int:
+        return max((number for number in self.personal if number <= until), default=0)
 
 
 class MemberState(BaseModel):
@@ -213,16 +231,56 @@ class MemberState(BaseModel):
         return filter(None, (member.anchor for member in self.sites.values()))
 
     def blobs(self, *, anchored: bool) -> Iterator[Blob]:
-        """What workers keep on their own disks, and so what a simulator must keep for them."""
         for anchor in self.anchors():
             if anchored:
                 yield anchor.blob
             yield from anchor.state.values()
+        for member in self.sites.values():
+            yield from member.personal.values()
 
-    def roll_back(self) -> None:
+    def roll_back(self, kept: list[Checkpoint]) -> None:
         self.dismissed = []
         for member in self.sites.values():
             member.anchor = None
+            member.keep_personal(kept)
+
+
+class OwnModel(BaseModel):
+    """Names a model that a site has trained by itself, and that stays on its disk."""
+
+    blob: Blob
+    personal: Blob | None = None
+    shared: Blob | None = None
+    """The coordinator's copy, if the site sent one for the cross-site table."""
+
+
+class OwnModels(BaseModel):
+    by_site: dict[str, OwnModel]
+    scores: Scores = Scores()
+
+
+class OwnState(BaseModel):
+    """What the sites made by themselves, beside the result of this round, under this recipe."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    round: int = 0
+    model: Blob | None = None
+    recipe: str = ""
+    models: dict[str, OwnModels] = {}
+    """By kind: "alone" or "finetuned"."""
+    cross_site: dict[str, dict[str, BySite]] = {}
+    """By the model's site and then the data's, each score by name."""
+    is_done: bool = False
+
+    def is_of(self, result: Checkpoint) -> bool:
+        return (self.round, self.model) == (result.round, result.model)
+
+    def all(self) -> Iterator[OwnModel]:
+        return (model for models in self.models.values() for model in models.by_site.values())
+
+    def blobs(self) -> Iterator[Blob | None]:
+        return (model.shared for model in self.all())
 
 
 class Plateau(BaseModel):
@@ -269,6 +327,7 @@ class RunState(BaseModel):
     privacy: PrivacyState = PrivacyState()
     members: MemberState = MemberState()
     metrics: MetricState = MetricState()
+    own: OwnState = OwnState()
 
     @property
     def round(self) -> int:
@@ -276,8 +335,13 @@ class RunState(BaseModel):
         return self.model.head.round
 
     def blobs(self) -> list[Blob]:
-        parts = self.model, self.algorithm, self.privacy
+        parts = self.model, self.algorithm, self.privacy, self.own
         return [blob for part in parts for blob in part.blobs() if blob]
+
+    def site_blobs(self, *, anchored: bool) -> list[Blob]:
+        """What workers keep on their own disks, and so what a simulator must keep for them."""
+        own = (blob for model in self.own.all() for blob in (model.blob, model.personal) if blob)
+        return [*self.members.blobs(anchored=anchored), *own]
 
     def reset_algorithm(self) -> None:
         """Reset it here and at the sites, since the coordinator's state may be a sum of theirs."""
@@ -290,5 +354,6 @@ class RunState(BaseModel):
         self.model.roll_back(target)
         self.algorithm = AlgorithmState()
         self.privacy.close_round()
-        self.members.roll_back()
+        self.members.roll_back(self.model.kept())
+        self.own = OwnState()
         self.metrics.roll_back(target.round)

@@ -7,10 +7,10 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, Bytes, map_file, save
 from fedstride.common.tensors.manifest import Manifest
-from fedstride.common.tensors.safetensors_file import write_model
+from fedstride.common.tensors.safetensors_file import write_parts
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run import recording
-from fedstride.coordinator.run.metrics import FinalScores, HistoryFile
+from fedstride.coordinator.run.metrics import FinalScores, HistoryFile, HistoryReader, Line
 from fedstride.coordinator.run.migration import read_state
 from fedstride.coordinator.run.state import Checkpoint, RunState
 from fedstride.proto import federation_pb2 as pb
@@ -72,6 +72,7 @@ class RunStore:
             self.verify_checkpoint(checkpoint)
         for what, blob in {
             "the frozen tensors": model.frozen,
+            "the initial personal tensors": model.personal,
             "the residual of compression": model.residual,
             f"the noised mean of round {state.round + 1}": state.privacy.release,
             "the algorithm's arrays": state.algorithm.arrays,
@@ -107,18 +108,31 @@ class RunStore:
 
     def export(self, state: RunState, checkpoint: Checkpoint, path: Path) -> None:
         """Write the checkpoint's model as a safetensors file."""
-        manifest = self.read_manifest(state)
+        manifest, model = self.read_manifest(state), state.model
         moving = self.verified(checkpoint.model, f"the checkpoint of round {checkpoint.round}")
-        frozen = self.verified(state.model.frozen, "the frozen tensors")
-        tensors = manifest.moving.cut(map_file(moving)) | manifest.frozen.cut(map_file(frozen))
-        write_model(path, manifest, tensors, checkpoint.round)
+        frozen = self.verified(model.frozen, "the frozen tensors")
+        what = "the initial personal tensors"
+        personal = self.verified(model.personal, what) if model.personal else None
+        frozen_tensors = manifest.frozen.cut(map_file(frozen))
+        write_parts(path, manifest, moving, personal, frozen_tensors, checkpoint.round)
 
     def publish(self, state: RunState, checkpoint: Checkpoint, scores: FinalScores) -> None:
         """Write model.safetensors and scores.json, so that no crash leaves another's scores."""
         self.folder.scores.unlink(missing_ok=True)
         self.export(state, checkpoint, self.folder.model)
+        self.write_scores(scores)
+
+    def write_scores(self, scores: FinalScores) -> None:
         content = scores.model_dump_json(indent=2, exclude_defaults=True) + "\n"
         files.write_file(self.folder.scores, content.encode())
+
+    def counted_rounds(self, last: int) -> dict[str, list[int]]:
+        """By site, the rounds up to `last` in which its update counted."""
+        counted: dict[str, list[int]] = {}
+        for line in HistoryReader(self.folder.metrics, Line):
+            for name in line.workers if line.round <= last else ():
+                counted.setdefault(name, []).append(line.round)
+        return counted
 
     def roll_back(self, state: RunState, target: Checkpoint) -> None:
         """Abandon the later rounds, and whatever is damaged. Publishes the target."""
@@ -134,7 +148,7 @@ class RunStore:
         model.checkpoints = [each for each in model.checkpoints if self._is_whole(each)]
         model.forget_ranks(lambda each: not self._is_whole(each))
         state.roll_back(target)
-        self.commit(state)
+        self.commit(state, state.site_blobs(anchored=False))  # a simulation keeps them here
         model.published, model.published_after = recording.final_scores(state, target), target.round
         self.publish(state, target, model.published)
         self.record(state)

@@ -1,29 +1,44 @@
 """Runs the task's own code on the coordinator: its model, its holdout data and its `save`.
 
-This is the coordinator's only use of torch. A job that names `weights` never imports it.
+This is the coordinator's only use of torch. A job with no task never imports it.
 """
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from fedstride.common.errors import users_code
+from safetensors import SafetensorError
+from safetensors.torch import load_model
+from torch import nn
+
+from fedstride.common.errors import FedstrideError, users_code
 from fedstride.common.job.schema import Job
-from fedstride.common.storage import files
+from fedstride.common.logs import log
+from fedstride.common.scoring.tally import Tally
 from fedstride.common.storage.blobs import Blob, map_file
 from fedstride.common.training.batches import Batches
 from fedstride.common.training.devices import make_current, use_device
+from fedstride.common.training.evaluation import Evaluation, evaluate
 from fedstride.common.training.loading import build, find_task, seed_everything
-from fedstride.common.training.task import evaluate, overrides
-from fedstride.common.training.weights import Weights, move
+from fedstride.common.training.tallying import own_scores
+from fedstride.common.training.task import Task, overrides, save_whole
+from fedstride.common.training.weights import Weights, move, size_observers
 
 
 class TaskHost:
     def __init__(self, job: Job, folder: Path, device: str, threads: int | None) -> None:
         self._job, self._choice = job, use_device(device, threads)
         self._task, model = build(find_task(job.task, folder), job)
+        if job.weights:
+            _load_checkpoint(model, folder / Path(job.weights).expanduser())
         self.weights = Weights(model)
         self.has_tests = overrides(self._task, "test_data")
         self.saves = overrides(self._task, "save")
         self.holdout: Batches | None = None
+        self.own_scores: Callable[[Tally], dict[str, float]] | None = None
+        """Computes the task's own pooled metrics, if it has any."""
+        if overrides(self._task, "pooled_metrics"):
+            self.own_scores = partial(_own_scores, self._task)
 
     def open(self, frozen: Blob, path: Path) -> None:
         """Takes up the run's frozen tensors, which are at `path`, and opens the holdout data."""
@@ -31,6 +46,10 @@ class TaskHost:
         # Only if they differ, since loading turns a memory-mapped base into a private copy.
         if Blob.of(weights.pack(packing)) != frozen:
             weights.load(packing, map_file(path))
+        if weights.manifest.personal.tensors:
+            if overrides(self._task, "holdout_data"):
+                log.warning("no holdout data is scored, since only the sites hold a whole model")
+            return
         with users_code():
             seed_everything(self._job.seed, "holdout data")
             if (data := self._task.holdout_data()) is not None:
@@ -38,30 +57,49 @@ class TaskHost:
                 move(weights.model, self._device)
                 self.holdout = Batches(data, self._job.local.batch_size, self._device)
 
-    def score(self, model: Path, number: int) -> dict[str, float]:
-        """The model's scores on the holdout data, if there is any."""
-        if self.holdout is None:
-            return {}
+    @users_code()
+    def score(self, model: Path, number: int, grid: bytes) -> Evaluation:
+        """Score the model on the holdout data."""
+        assert self.holdout is not None
         make_current(self._device)
         self._load(model)
         seed_everything(self._job.seed, "holdout", number)
         self.holdout.forget()
-        with users_code():
-            return evaluate(self._task, self.weights.model, self.holdout.counted()).means
+        batches = self.holdout.counted()
+        return evaluate(self._task, self.weights.model, batches, self._job.scores, grid)
 
-    def save(self, model: Path, folder: Path) -> None:
-        """Has the task write the model into `folder`, which appears whole or not at all."""
+    def save(self, model: Path, personal: Path | None, folder: Path) -> None:
         self._load(model)
-        draft = folder.with_name(f".{folder.name}.draft")
-        for stale in (folder, draft):
-            files.remove_folder(stale)
-        files.make_folder(draft)
-        with users_code():
-            self._task.save(self.weights.model.eval(), draft)
-        files.sync(*draft.rglob("*"), draft)
-        draft.replace(folder)
-        files.sync(folder.parent)
+        if personal:
+            self.weights.load(self.weights.manifest.personal, map_file(personal))
+        save_whole(self._task, self.weights.model, folder)
 
     def _load(self, model: Path) -> None:
         self.weights.refresh()
         self.weights.load(self.weights.manifest.moving, map_file(model))
+
+
+@users_code()
+def _own_scores(task: Task, tally: Tally) -> dict[str, float]:
+    return own_scores(tally, task.pooled_metrics())
+
+
+def _load_checkpoint(model: nn.Module, path: Path) -> None:
+    if not path.is_file():
+        raise FedstrideError(f"The weights file {path} does not exist.")
+    size_observers(model)
+    try:
+        missing, extra = load_model(model, path, strict=False)
+    except SafetensorError as error:
+        raise FedstrideError(
+            f"{path} is not a safetensors file of weights ({error!s:.100}). Write it with "
+            "fedstride.save_weights(model, path)."
+        ) from None
+    except RuntimeError as error:
+        problem = " ".join(str(error).split())
+    else:
+        unknown = set(extra) - model.state_dict().keys()  # it counts a tied tensor's other names
+        parts = [f"it lacks {min(missing)}"] if missing else []
+        problem = ", and ".join(parts + ([f"the model has no {min(unknown)}"] if unknown else []))
+    if problem:
+        raise FedstrideError(f"{path} does not fit the task's model: {problem:.400}.")

@@ -165,6 +165,11 @@ def coordinator(
     default=1e-5,
     help="The delta that goes with --require-epsilon.",
 )
+@options.option(
+    "--allow-cross-site",
+    is_flag=True,
+    help="Let a job send the model that this site trains alone to the other sites.",
+)
 @options.option("--stay", is_flag=True, help="When the job ends, wait for the next.")
 @options.device
 @options.threads
@@ -176,6 +181,7 @@ def worker(
     require_secure_aggregation: bool,
     require_epsilon: float | None,
     require_delta: float,
+    allow_cross_site: bool,
     stay: bool,
     **host: Any,
 ) -> None:
@@ -193,7 +199,7 @@ def worker(
     if math.isnan((require_epsilon or 0) + require_delta):  # which is within any range of click's
         raise click.UsageError("--require-epsilon and --require-delta take numbers, not nan.")
     limit = Guarantee(epsilon=require_epsilon, delta=require_delta) if require_epsilon else None
-    policy = SitePolicy(require_secure_aggregation, limit)
+    policy = SitePolicy(require_secure_aggregation, limit, allow_cross_site)
     invitation = partial(read_invitation, invite)
     membership = Membership(WorkerFolder(state), invitation, coordinator, policy)
     work(membership, Host(folder=Path(), **host), data, stay)

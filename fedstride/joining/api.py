@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.transport.address import Address
+from fedstride.joining.evaluation import Evaluate
 from fedstride.joining.leader import WorkerThread, lead
 from fedstride.joining.ranks import Ranks, follow
-from fedstride.joining.script import Evaluate, Round, Script
+from fedstride.joining.script import Round, Script
 from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.main import Membership, open_worker
 from fedstride.worker.privacy.policy import SitePolicy
@@ -23,6 +24,7 @@ from fedstride.worker.rpc.channel import DEFAULT_LEASE
 from fedstride.worker.rpc.identity import read_invitation
 
 _NO = "", "0", "false", "f", "no", "n", "off"  # as the command line reads them
+_YES = "1", "true", "t", "yes", "y", "on"
 _loops: WeakValueDictionary[Path, Generator[Round]] = WeakValueDictionary()
 
 
@@ -36,6 +38,7 @@ def join(
     invite: str | os.PathLike[str] | None = None,
     coordinator: str | None = None,
     require_secure_aggregation: bool = False,
+    allow_cross_site: bool = False,
     evaluate: Evaluate | None = None,
     test_examples: int | None = None,
 ) -> Generator[Round]:
@@ -43,13 +46,15 @@ def join(
 
     The body starts with the round's global in the model, and what it leaves there is the site's
     update. It calls `optimizer.step()` `steps` times, on the site's `examples`. Before that,
-    `evaluate(model)` scores the global, as a dict of means over `test_examples`.
+    `evaluate(model)` scores the global, as a dict of means over `test_examples`. For the job's
+    pooled `scores`, it yields each batch's outputs and targets, and may then return that dict.
 
-    `state`, `invite`, `coordinator` and `require_secure_aggregation` are the options of
-    `fedstride worker`, and likewise default to FEDSTRIDE_STATE and so on.
+    The other arguments are the options of `fedstride worker`, and likewise default to
+    FEDSTRIDE_STATE and so on.
     """
     script = Script(model, optimizer, examples, steps, evaluate, test_examples)
-    return start(script, membership_of(state, invite, coordinator, require_secure_aggregation))
+    policy = require_secure_aggregation, allow_cross_site
+    return start(script, membership_of(state, invite, coordinator, *policy))
 
 
 def membership_of(
@@ -57,6 +62,7 @@ def membership_of(
     invite: str | os.PathLike[str] | None = None,
     coordinator: str | None = None,
     require_secure_aggregation: bool = False,
+    allow_cross_site: bool = False,
 ) -> Membership:
     folder, invitation = _option("STATE", state), _option("INVITE", invite)
     if not folder:
@@ -68,7 +74,7 @@ def membership_of(
         WorkerFolder(_path(folder)),
         partial(read_invitation, _path(invitation) if invitation else None),
         Address.parse(address) if address else None,
-        _policy(require_secure_aggregation),
+        _policy(require_secure_aggregation, allow_cross_site),
     )
 
 
@@ -98,14 +104,16 @@ def _rounds(script: Script, membership: Membership) -> Generator[Round]:
         yield from lead(script, ranks, membership) if ranks.is_first else follow(script, ranks)
 
 
-def _policy(secure_aggregation: bool) -> SitePolicy:
+def _policy(secure_aggregation: bool, cross_site: bool) -> SitePolicy:
     if _option("REQUIRE_EPSILON", None):
         raise FedstrideError(
             "FEDSTRIDE_REQUIRE_EPSILON demands per-example privacy, which a loop of your own "
             "cannot give. Run a task with `fedstride worker`."
         )
-    is_set = _option("REQUIRE_SECURE_AGGREGATION", None).lower() not in _NO
-    return SitePolicy(secure_aggregation or is_set)
+    # Anything but a plain no requires masks, and only a plain yes lets a model travel.
+    secure_aggregation |= _option("REQUIRE_SECURE_AGGREGATION", None).lower() not in _NO
+    cross_site |= _option("ALLOW_CROSS_SITE", None).lower() in _YES
+    return SitePolicy(secure_aggregation, allows_cross_site=cross_site)
 
 
 def _option(name: str, given: str | os.PathLike[str] | None) -> str:

@@ -16,7 +16,8 @@ from fedstride.common.logs import log
 from fedstride.common.storage.blobs import Blob
 from fedstride.common.training.batches import count_drawn
 from fedstride.joining.api import membership_of, start
-from fedstride.joining.script import Evaluate, Round, Script
+from fedstride.joining.evaluation import Evaluate
+from fedstride.joining.script import Round, Script
 from fedstride.joining.session import weights_of
 
 

@@ -4,6 +4,7 @@ The worker loop runs on a thread, so that the script can iterate over its work. 
 with the model: whenever one has it, the other is waiting.
 """
 
+import copy
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ from torch import nn
 from fedstride.common.errors import FedstrideError, SharedError
 from fedstride.common.logs import log
 from fedstride.common.storage import files
-from fedstride.common.storage.blobs import Blob, map_file
+from fedstride.common.storage.blobs import Blob
 from fedstride.joining.ranks import Followers, Ranks
 from fedstride.joining.script import Round, Script
 from fedstride.joining.session import RoundWork, ScriptSession
@@ -26,6 +27,7 @@ from fedstride.worker.main import Membership, open_worker
 from fedstride.worker.storage.store import GlobalStore
 from fedstride.worker.stride import Unstable
 from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs
+from fedstride.worker.training.personal import load_inputs
 from fedstride.worker.training.session import LocalTrainer
 
 
@@ -98,7 +100,7 @@ class WorkerThread(LocalTrainer):
         self, assignment: pb.Assignment, inputs: Inputs, hooks: AlgorithmHooks, check: Check
     ) -> pb.Update:
         check()
-        self._work_items.put(RoundWork(self._session, assignment, inputs, check))
+        self._work_items.put(RoundWork(self._session, copy.copy(assignment), inputs, check))
         if isinstance(outcome := self._answers.get(), Exception):
             raise outcome
         check()  # a script that was told so may have cut the round short
@@ -106,7 +108,7 @@ class WorkerThread(LocalTrainer):
 
     def _serve(self, worker: Worker) -> None:
         try:
-            worker.serve(stay=False, wants_result=True)
+            worker.serve(stay=False)
         except BaseException as failure:
             self._work_items.put(failure)
         else:
@@ -119,6 +121,7 @@ class _FinalRecord(BaseModel):
     welcome: str
     """The RunInfo, in hexadecimal, under the key that released state folders have."""
     model: Blob
+    personal: Blob | None = None
 
 
 def _record_final(state: WorkerFolder, work: RoundWork) -> bool:
@@ -127,7 +130,9 @@ def _record_final(state: WorkerFolder, work: RoundWork) -> bool:
         state.final.unlink(missing_ok=True)
         return False
     run_info = work.session.run_info.SerializeToString().hex()
-    record = _FinalRecord(welcome=run_info, model=Blob.from_proto(work.assignment.start))
+    given = work.assignment
+    personal = Blob.if_named(given.personal) or Blob.if_named(given.initial_personal)
+    record = _FinalRecord(welcome=run_info, model=Blob.from_proto(given.start), personal=personal)
     files.write_record(state.final, record)
     return True
 
@@ -150,7 +155,8 @@ def _load_final(state: WorkerFolder, model: nn.Module) -> bool:
     session = ScriptSession(pb.RunInfo.FromString(bytes.fromhex(record.welcome)), model)
     if not session.has_frozen and (frozen := store.find(session.frozen)):
         session.load_frozen(frozen)
-    if not (session.has_frozen and (path := store.find(record.model))):
+    path, personal = store.find(record.model), record.personal and store.find(record.personal)
+    if not (session.has_frozen and path) or (record.personal and not personal):
         return False
-    session.weights.load(session.packing, map_file(path))
+    load_inputs(session.weights, Inputs(path, state={"personal": personal} if personal else {}))
     return True

@@ -24,6 +24,7 @@ from fedstride.joining.session import RoundWork, ScriptSession, weights_of
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.hooks import Inputs
 
+_STATE = "memory", "personal"
 _TIMEOUT = timedelta(days=365)
 
 
@@ -98,7 +99,7 @@ class Followers:
             ranks.send([session.run_info.SerializeToString()])
             _synchronise(ranks, session.weights, session.weights.manifest.frozen)
         start, anchor, shared, state, arrays = work.inputs
-        for path in (start, anchor, shared, state.get("memory"), arrays):
+        for path in (start, anchor, shared, arrays, *map(state.get, _STATE)):
             if ranks.agree(path is not None) and path:
                 ranks.send([map_file(path)])
 
@@ -115,12 +116,13 @@ def follow(script: Script, ranks: Ranks) -> Generator[Round]:
             session = ScriptSession(run_info, script.model)
             _synchronise(ranks, session.weights, session.weights.manifest.frozen)
         with ExitStack() as stack:
-            start, anchor, shared, memory, arrays = (
+            start, anchor, shared, arrays, *carried = (
                 stack.enter_context(_received(ranks)) if ranks.agree(False) else None
-                for _ in range(5)
+                for _ in range(4 + len(_STATE))
             )
             assert start
-            inputs = Inputs(start, anchor, shared, {"memory": memory} if memory else {}, arrays)
+            state = {name: path for name, path in zip(_STATE, carried, strict=True) if path}
+            inputs = Inputs(start, anchor, shared, state, arrays)
             work = RoundWork(session, pb.Assignment.FromString(message), inputs)
             yield from script.run_round(work, ranks.agree)
     _share_final_model(ranks, script.model)

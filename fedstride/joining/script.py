@@ -1,26 +1,27 @@
 """A script's part of a round, on the script's own thread: score the global, then train from it."""
 
+import copy
 import operator
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.common.seeds import derive
 from fedstride.common.site import Site
-from fedstride.common.storage.blobs import map_file
+from fedstride.joining.evaluation import Evaluate, evaluate_script
 from fedstride.joining.hooks import StepHooks
 from fedstride.joining.session import RoundWork, weights_of
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.losses import Losses
+from fedstride.worker.training.personal import load_inputs
 from fedstride.worker.training.schedule import Schedule
 
-type Evaluate = Callable[[Any], Mapping[str, Tensor | float]]
 type Agree = Callable[[int], int]
 """Gives every rank the number that rank 0 passed."""
 
@@ -37,6 +38,8 @@ class Round:
     seed: int
     """Derived from the job's seed, the round and the site. Seeding with it is up to the script."""
     options: dict[str, Any]
+    is_own: bool
+    """Whether this is after the last round, to fine-tune or to train the site's baseline."""
     is_withdrawn: Callable[[], bool] = field(repr=False)
     """Whether the round has gone on without this site. Every rank must ask, or none."""
     schedule: Schedule = field(repr=False)
@@ -73,28 +76,34 @@ class Script:
         if evaluate is not None and not callable(evaluate):
             raise FedstrideError("join's evaluate must be a function, which is given the model.")
         self.model, self.hooks, self._evaluate = model, StepHooks(optimizer), evaluate
-        self._examples = self._test_examples = _count("examples", examples, least=0)
+        self._examples = _count("examples", examples, least=0)
         self._steps = _count("steps", steps, least=min(self._examples, 1))
         if test_examples is not None:
-            self._test_examples = _count("test_examples", test_examples, least=0)
+            test_examples = _count("test_examples", test_examples, least=0)
+        self._test_examples = test_examples
+        self._first_settings = [_settings(group) for group in self.hooks.optimizer.param_groups]
         self._has_warned = False
 
     def run_round(self, work: RoundWork, agree: Agree) -> Generator[Round, None, pb.Update]:
         """Score, and yield a Round to train. The model is left with the update, or the global."""
         assignment, weights = work.assignment, work.session.weights
         update = pb.Update(round_id=assignment.round_id, manifest_digest=weights.manifest.digest)
-        weights.load(weights.manifest.moving, map_file(work.inputs.start))
-        if assignment.evaluate and self._evaluate and self._test_examples:
-            update.test.update(_score(self.model, self._evaluate))
-            update.test_examples = self._test_examples
+        load_inputs(weights, work.inputs)
+        if assignment.evaluate and self._evaluate and self._test_examples != 0:
+            pooled = work.session.recipe.scores
+            found = evaluate_script(self.model, self._evaluate, pooled, assignment.grid)
+            examples = self._test_examples or found.examples or self._examples
+            found._replace(examples=examples).add_to(update)
             weights.refresh()
-            weights.load(weights.manifest.moving, map_file(work.inputs.start))
+            load_inputs(weights, work.inputs)
         if assignment.train and self._examples:
             # Rank 0's, since ranks with different betas would drift apart.
-            steps = agree(self._steps)
+            steps, hooks = agree(self._steps), work.session.hooks_for(assignment)
             round_ = _round(work, steps, agree)
-            self.hooks.begin(work.session.hooks, steps)
-            with work.session.hooks.round(assignment, work.inputs, steps, self.hooks.optimizer):
+            if assignment.own.rounds[:1] == [round_.number]:
+                self._reset_optimizer()
+            self.hooks.begin(hooks, steps)
+            with hooks.round(assignment, work.inputs, steps, self.hooks.optimizer):
                 yield round_
             if not work.is_withdrawn():
                 self._check_steps(round_.number, steps)
@@ -102,6 +111,15 @@ class Script:
             update.examples, update.steps = self._examples, steps
             update.defect = weights.refresh() or ""
         return update
+
+    def _reset_optimizer(self) -> None:
+        """Make it as it was when the script joined, so that an own model starts afresh."""
+        optimizer = self.hooks.optimizer
+        for group, settings in zip(optimizer.param_groups, self._first_settings, strict=False):
+            group.update(_settings(settings))
+        optimizer.state.clear()
+        if isinstance(optimizer, Adagrad):  # it alone fills its state when it is made
+            optimizer.state.update(Adagrad(optimizer.param_groups).state)
 
     def _check_steps(self, number: int, declared: int) -> None:
         """Warn once if the steps are not as declared. A GradScaler may skip a few."""
@@ -127,25 +145,14 @@ def _round(work: RoundWork, steps: int, agree: Agree) -> Round:
         site=Site(site.name, None, site.index, site.count),
         seed=derive(recipe.seed, "train", number, site.index),
         options=recipe.options,
+        is_own=work.assignment.HasField("own"),
         is_withdrawn=lambda: bool(agree(work.is_withdrawn())),
         schedule=Schedule(recipe.local, rounds, number, steps),
     )
 
 
-@torch.no_grad()
-def _score(model: nn.Module, evaluate: Evaluate) -> dict[str, float]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        scores = evaluate(model.eval())
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-    try:
-        return {str(name): float(value) for name, value in scores.items()}
-    except AttributeError, TypeError, ValueError, RuntimeError:
-        raise FedstrideError(
-            'join\'s evaluate must return one number for each name, as in {"accuracy": 0.9}.'
-        ) from None
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
 
 
 def _check_optimizer(optimizer: object, model: nn.Module) -> None:

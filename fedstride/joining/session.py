@@ -99,9 +99,8 @@ def adopt(weights: Weights, manifest: Manifest, recipe: Recipe) -> None:
 def _fits_role(own: TensorSpec, other: TensorSpec, averages: bool) -> bool:
     """Whether the job's role suits it. A frozen one stays unchanged; buffers get no momentum."""
     is_alike = (own.dtype, own.shape) == (other.dtype, other.shape)
-    is_safe = own.role in (other.role, "frozen") or (
-        (own.role, other.role) == ("buffer", "trainable") and averages
-    )
+    is_safe = other.role == "personal" or own.role in (other.role, "frozen")
+    is_safe |= (own.role, other.role) == ("buffer", "trainable") and averages
     return is_alike and is_safe and set(other.names) <= set(own.names)
 
 

@@ -8,6 +8,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from fedstride.common.errors import FedstrideError, Halted
+from fedstride.common.storage import files
 from fedstride.common.transport.address import Address
 from fedstride.common.transport.credentials import Credential
 from fedstride.coordinator import server
@@ -17,6 +18,7 @@ from fedstride.launch import Launch, processes
 from fedstride.monitor.watching import watching
 from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.main import Membership, work
+from fedstride.worker.privacy.policy import SitePolicy
 from fedstride.worker.training.task_session import Host
 
 
@@ -36,7 +38,7 @@ def run_locally(launch: Launch, *, quiet: bool = False) -> None:
     with processes.ending_children():
         level = logging.WARNING if quiet else logging.INFO
         coordinator = processes.start("", level, partial(_coordinate, launch, host, notify))
-        workers = []
+        workers, policy = {}, SitePolicy(allows_cross_site=True)  # one user holds every site
         if serving in wait([serving, coordinator.sentinel]):
             known = invitations.recorded_address(state)
             assert known
@@ -46,11 +48,14 @@ def run_locally(launch: Launch, *, quiet: bool = False) -> None:
                 own = WorkerFolder(path / "workers" / name)
                 # Invited here, in order, since that order gives each site its index.
                 line = "" if own.identity.exists() else invitations.invite(state, name, address, 24)
-                site = Membership(own, partial(Credential.from_invitation, line), address)
+                site = Membership(own, partial(Credential.from_invitation, line), address, policy)
                 site_host = Host(job.task, folder, device, threads, job.algorithm.name, index)
                 body = partial(_work, site, site_host, data[index] if data else None)
-                workers.append(processes.start(name, logging.WARNING, body))
-        _wait_for_end(coordinator, workers)
+                workers[own] = processes.start(name, logging.WARNING, body)
+        _wait_for_end(coordinator, [*workers.values()])
+        for own, worker in workers.items():  # the coordinator waits only a lease for Task.save
+            while worker.is_alive() and files.draft_of(own.saved).exists():
+                worker.join(0.1)
 
 
 def _coordinate(launch: Launch, host: server.Host, notify: Connection) -> None:

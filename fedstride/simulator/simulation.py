@@ -25,6 +25,7 @@ from fedstride.launch import Launch, processes
 from fedstride.monitor.watching import watching
 from fedstride.proto import federation_pb2 as pb
 from fedstride.simulator.pool import InlinePool, Pool, ProcessPool
+from fedstride.simulator.site_results import write_site_results
 from fedstride.simulator.site_runner import Answer, SiteWork
 from fedstride.worker.algorithms import imported_algorithm
 from fedstride.worker.storage.store import find_inputs
@@ -110,7 +111,7 @@ class Simulation:
             )
         for index in range(count):
             roster.join(f"site-{index}", index, now=0)
-        self._unchecked = set(self.run.state.members.blobs(anchored=executor.keeps_anchors))
+        self._unchecked = set(self.run.state.site_blobs(anchored=executor.keeps_anchors))
         """The sites' files that an earlier process left."""
         pool.open_session(self._scheduler.assignments.run_info("", 0).SerializeToString())
 
@@ -134,6 +135,9 @@ class Simulation:
     def _answer(self) -> None:
         scheduler = self._scheduler
         if scheduler.end is not None:
+            if not scheduler.end.failure:
+                self._pool.verify()
+                write_site_results(self._executor, self._find)
             scheduler.roster.dismissed.update(scheduler.roster.members)
             return
         assert scheduler.round and scheduler.round.unanswered
@@ -164,7 +168,7 @@ class Simulation:
         index = self._scheduler.roster.members[name]
         return self.run.state.members.sites.get(name) or Member(index=index)
 
-    def _find(self, blob: Blob, _: Blob | None) -> Path | None:
+    def _find(self, blob: Blob) -> Path | None:
         path = self._executor.store.path(blob)
         if blob in self._unchecked and not blob.is_at(path):
             return None

@@ -69,7 +69,8 @@ class SiteRunner:
             first, tensors = make_update(local, filters_for(session, budget))
         defect = move = None
         if tensors:
-            codec = Codec.named(session.recipe.transport.compression, session.packing)
+            compression = session.recipe.transport.compression if assignment.train else "none"
+            codec = Codec.named(compression, session.packing)
             writer = SpoolWriter(
                 work.spool,
                 session.packing,

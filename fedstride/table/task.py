@@ -61,6 +61,14 @@ class Table(Task):
         mae, mse = float(errors.abs().mean()) * unit, float(errors.square().mean()) * unit**2
         return {"loss": loss, "mae": mae, "mse": mse}
 
+    def outputs(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        """Logits, or else predictions in the label's own units."""
+        outputs, labels = model(batch[0]), batch[1]
+        if self.schema.target.categories:
+            return outputs, labels
+        middle, unit = label_scale(self.schema)
+        return outputs[:, 0].double() * unit + middle, labels.double() * unit + middle
+
     def _loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         if self.schema.target.categories:
             return nn.functional.cross_entropy(outputs, labels)

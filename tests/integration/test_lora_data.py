@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from fedstride import FedstrideError, Site
 from fedstride.common.training.batches import Batches
-from fedstride.common.training.task import evaluate
+from fedstride.common.training.evaluation import evaluate
 from fedstride.lora import Lora
 
 WORDS = ["?", "<s>", "</s>", "system", "user", "assistant", *"abcdefgh"]

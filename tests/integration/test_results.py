@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import fedstride
 from fedstride.common.training.batches import Batches
-from fedstride.common.training.task import evaluate
+from fedstride.common.training.evaluation import evaluate
 from fedstride.worker.training.losses import Losses
 from tests.support import points, reference
 from tests.support.faults import die

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSa
 import fedstride
 from fedstride.common.errors import FedstrideError
 from fedstride.common.training.batches import Batches
-from fedstride.common.training.task import evaluate
+from fedstride.common.training.evaluation import evaluate
 
 CPU = torch.device("cpu")
 NINE = TensorDataset(torch.arange(9))

@@ -21,6 +21,8 @@ class SitePolicy:
     secure_aggregation: bool = False
     per_example: Guarantee | None = None
     """The limit on all jobs of this state folder together."""
+    allows_cross_site: bool = False
+    """Whether the model that the site trains alone may travel to the others."""
 
     def check(self, offered: Privacy) -> None:
         if self.secure_aggregation and not offered.secure_aggregation:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fedstride.common.privacy.masks import OPENED
+from fedstride.common.privacy import masks
+from fedstride.common.privacy.masks import OPENED, Mask, weight
+from fedstride.common.scoring.tally import Tally
 from fedstride.common.storage import files, folder
 from fedstride.common.storage.blobs import Blob, Bytes, map_file
 from fedstride.common.tensors.deltas import lengths, shares
@@ -81,7 +83,7 @@ class Masking:
         opened, round_id, start = make(), work.assignment.round_id, work.inputs.start
         if not self._openings.is_of_another_run(round_id, start, opened):
             return opened
-        first = self._store.find(work.save(opened.tensors), Blob.from_proto(work.assignment.start))
+        first = self._store.find(work.save(opened.tensors))
         assert first
         opened = Payload(opened.update, [map_file(first)])
         again = work.session.train(work, f"{round_id.run} {work.session.run_info.site.index}")
@@ -91,11 +93,14 @@ class Masking:
         return again if apart > _ROUNDING * work.length(opened) else opened
 
     def announce(self, work: Work, make: Make) -> Payload:
-        """Hold the tensors back, and give the report with public keys in their place."""
+        """Hold the tensors or the tally back, and report public keys in their place."""
         masked, round_id = self._masked, work.assignment.round_id
         if not masked or masked.is_used or masked.round_id != round_id:
             self.forget()
-            if not (payload := make()).tensors:
+            payload = make()
+            if work.assignment.train:  # no tally may leave beside an update, where nothing masks it
+                payload.update.ClearField("tally")
+            if not (payload.tensors or payload.update.tally.layout):
                 return payload
             start = self._store.path(Blob.from_proto(work.assignment.start))
             masked = self._masked = MaskedUpdate(payload, start, work)
@@ -112,15 +117,23 @@ class Masking:
 
 
 class MaskedUpdate:
-    """One update, with the secrets of one attempt at its sum."""
+    """One update or tally, with the secrets of one attempt at its sum."""
 
     def __init__(self, payload: Payload, start: Path, work: Work) -> None:
         session, self.round_id = work.session, work.assignment.round_id
         assert session.fixed_point
         self._report, self._index = payload.update, session.run_info.site.index
-        self._encode = partial(session.fixed_point.encode, start, payload.tensors, sums=work.sums)
-        self._subjects = subjects_of(self.round_id, start, payload)
-        self._masker = Masker(self._index, payload.update.examples)
+        self._encode: Callable[[float, Sequence[Mask]], Iterator[Bytes]]
+        if payload.tensors:
+            encode = session.fixed_point.encode
+            self._encode = partial(encode, start, payload.tensors, sums=work.sums)
+            self._subjects = subjects_of(self.round_id, start, payload)
+        else:
+            self._encode = partial(_masked_tally, payload.update.tally)
+            # Whatever the bins, since finer ones add up to coarser ones.
+            model = f"{start.name} {work.assignment.personal.digest}"
+            self._subjects = [f"{self.round_id.run} tally {model}"]
+        self._masker = Masker(self._index, weight(payload.update))
 
     @property
     def is_used(self) -> bool:
@@ -130,6 +143,8 @@ class MaskedUpdate:
     def announcement(self) -> Payload:
         update = pb.Update(keys=self._masker.keys)
         update.MergeFrom(self._report)
+        if update.tally.words:
+            update.tally.ClearField("words")
         return Payload(update, [])
 
     def can_answer(self, question: pb.SecureSumRequest) -> bool:
@@ -160,6 +175,12 @@ class MaskedUpdate:
         assert self._masker.peers is not None
         examples = {peer.index: peer.examples for peer in self._masker.peers.peers}
         return shares(examples)[self._index]
+
+
+def _masked_tally(tally: pb.Tally, _: float, own_masks: Sequence[Mask]) -> Iterator[Bytes]:
+    words = Tally.unpack(tally.layout, tally.words).words.astype("u8")
+    masks.apply(own_masks, 0, words)
+    yield words.view("u1").data
 
 
 @dataclass(frozen=True)

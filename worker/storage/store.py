@@ -18,6 +18,13 @@ from fedstride.common.tensors.packing import Packing
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.hooks import Inputs
 
+type Find = Callable[[Blob], Path | None]
+"""Gives a blob that the site holds, if it is whole."""
+
+
+class Lost(Exception):
+    """The site no longer holds a model that it trained by itself."""
+
 
 class GlobalStore:
     def __init__(self, folder: Path) -> None:
@@ -30,14 +37,15 @@ class GlobalStore:
     def path(self, blob: Blob) -> Path:
         return self._folder / blob.digest
 
-    def find(self, blob: Blob, beside: Blob | None = None) -> Path | None:
-        """The blob's file, if it is here and whole."""
-        path = self._folder / (_prefix(beside) + blob.digest)
-        return path if blob.is_at(path) else None
+    def find(self, blob: Blob) -> Path | None:
+        """The blob's file, if it is here and whole, by itself or beside any global."""
+        if blob.is_at(path := self.path(blob)):
+            return path
+        return next(filter(blob.is_at, self._folder.glob(f"*.{blob.digest}")), None)
 
     def put(self, pieces: Iterable[Bytes], beside: Blob | None = None) -> Blob:
         """Store a blob. One that is put `beside` a global is kept for as long as that is."""
-        return save(self._folder, pieces, _prefix(beside))
+        return save(self._folder, pieces, f"{beside.digest}." if beside else "")
 
     def obtain(self, blob: Blob, download: Callable[[int], Iterable[Bytes]]) -> Path:
         """The blob's file, completed by `download`, which gives the chunks from an offset."""
@@ -52,7 +60,8 @@ class GlobalStore:
     def keep_only(self, blobs: Iterable[Blob]) -> None:
         self.durable.result()
         digests = {blob.digest for blob in blobs}
-        self._spares.restock(path for path in self._folder.iterdir() if path.stem not in digests)
+        paths = self._folder.iterdir()
+        self._spares.restock(path for path in paths if digests.isdisjoint(path.name.split(".")))
 
     def _complete(self, part: Path, blob: Blob, download: Callable[[int], Iterable[Bytes]]) -> bool:
         incoming, flusher = PartialFile(part, blob.size, self._spares), files.Flusher(part)
@@ -80,33 +89,27 @@ class GlobalStore:
         return False
 
 
-def _prefix(beside: Blob | None) -> str:
-    return f"{beside.digest}." if beside else ""
-
-
 def find_inputs(
-    assignment: pb.Assignment,
-    start: Path,
-    fetch: Callable[[Blob], Path],
-    find: Callable[[Blob, Blob | None], Path | None],
+    assignment: pb.Assignment, start: Path, fetch: Callable[[Blob], Path], find: Find
 ) -> Inputs:
-    """Look up the files that an assignment names, for a worker or a simulated site.
+    """Look up the files that an assignment names. `fetch` gives one of the coordinator's."""
 
-    `fetch` gives one of the coordinator's. `find` gives one that the site saved, if it is whole.
-    """
-
-    def held(what: str, named: pb.Blob, beside: Blob | None = None) -> Path | None:
-        path = find(blob, beside) if (blob := Blob.if_named(named)) else None
+    def held(what: str, named: pb.Blob) -> Path | None:
+        path = find(blob) if (blob := Blob.if_named(named)) else None
         if blob and not path:
             text = "the %s is damaged or missing, so round %d does without (%s)"
             log.warning(text, what, assignment.round_id.round, blob.digest)
         return path
 
-    anchor, beside = assignment.anchor, Blob.if_named(assignment.anchor.blob)
     shared, arrays = (fetch(blob) if blob else None for blob in _sent(assignment))
-    state = {name: held(name, blob, beside) for name, blob in anchor.state.items()}
+    state = {name: held(name, blob) for name, blob in assignment.anchor.state.items()}
+    state["personal"] = held("file of personal tensors", assignment.personal)
+    if not state["personal"] and (initial := Blob.if_named(assignment.initial_personal)):
+        state["personal"] = fetch(initial)
+    if assignment.start_is_own and assignment.HasField("personal") and not state["personal"]:
+        raise Lost
     found = {name: path for name, path in state.items() if path}
-    return Inputs(start, held("anchor", anchor.blob), shared, found, arrays)
+    return Inputs(start, held("anchor", assignment.anchor.blob), shared, found, arrays)
 
 
 def _sent(assignment: pb.Assignment) -> list[Blob | None]:
@@ -126,13 +129,18 @@ class InputFiles:
 
     def gather(self, packing: Packing, frozen: Blob) -> Inputs:
         """Get the files. Before training, delete those that no assignment can name any more."""
-        deltas, sent = self._assignment.deltas, _sent(self._assignment)
-        rebuilt = self._rebuild(packing, self._start, deltas) if deltas else None
-        if not self._assignment.train:  # a round may still be open, and need all that is here
-            return Inputs(rebuilt or self._download(self._start))
-        self._store.keep_only(filter(None, [self._start, self._anchor, frozen, *sent]))
-        start = rebuilt or self._download(self._start)
-        return find_inputs(self._assignment, start, self._download, self._store.find)
+        assignment, store = self._assignment, self._store
+        start = (
+            self._rebuild(packing, self._start, assignment.deltas) if assignment.deltas else None
+        )
+        if assignment.start_is_own and not (start := store.find(self._start)):
+            raise Lost
+        if assignment.train:  # or else a round may still be open, and need all that is here
+            personal = map(Blob.if_named, [assignment.initial_personal, *assignment.retained])
+            named = self._start, self._anchor, frozen, *_sent(assignment), *personal
+            store.keep_only(filter(None, named))
+        start = start or self._download(self._start)
+        return find_inputs(assignment, start, self._download, store.find)
 
     def save(self, pieces: Iterable[Bytes]) -> Blob:
         return self._store.put(pieces, beside=self._start)

@@ -153,6 +153,11 @@ class AlgorithmHooks:
         self._follow_freezing()
         self.corrects = type(self._algorithm).before_step is not Algorithm.before_step
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether a parameter held an infinity before any training."""
+        return bool(self._masked)
+
     def before_step(self) -> None:
         if self.corrects:
             self._follow_freezing()

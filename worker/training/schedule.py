@@ -20,6 +20,8 @@ class Schedule:
 
     def factor(self, step: int) -> float:
         """What multiplies the learning rate at this step of the round, counted from 0."""
+        if self.number > self.rounds:  # fine-tuning, which the schedule would leave no rate
+            return 1.0
         elapsed, warmup = self.number - 1 + step / self.steps, self.local.warmup
         if elapsed < warmup:  # by the step's end, so that the first one moves too
             return min(1.0, (elapsed + 1 / self.steps) / warmup)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from fedstride.common.errors import SharedError, users_code
 from fedstride.common.job.schema import Recipe
 from fedstride.common.job.wire import from_table
+from fedstride.common.logs import log
 from fedstride.common.privacy.accounting import Mechanism
 from fedstride.common.privacy.fixed_point import FixedPoint
 from fedstride.common.storage.blobs import Blob, Bytes, map_file
@@ -21,7 +22,10 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.algorithms import imported_algorithm
 from fedstride.worker.rpc.directives import Withdrawn
 from fedstride.worker.storage.outbox import Payload, Upload
+from fedstride.worker.storage.store import Lost
 from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs, sums_of
+from fedstride.worker.training.own_training import Alone, train_own
+from fedstride.worker.training.personal import pack_personal, personal_defect
 
 
 class LocalTrainer(ABC):
@@ -53,6 +57,13 @@ class Session:
         algorithm = imported_algorithm(self.recipe.algorithm)
         self.hooks = AlgorithmHooks(self.weights, algorithm, self.recipe.local.lr)
 
+    @cached_property
+    def _own_hooks(self) -> AlgorithmHooks:
+        return AlgorithmHooks(self.weights, Alone, self.recipe.local.lr)
+
+    def hooks_for(self, assignment: pb.Assignment) -> AlgorithmHooks:
+        return self._own_hooks if assignment.HasField("own") else self.hooks
+
     def load_frozen(self, path: Path) -> None:
         self.weights.load(self.weights.manifest.frozen, map_file(path))
         self.has_frozen = True
@@ -60,12 +71,12 @@ class Session:
     def train(self, work: Work, extra_seed: str = "") -> Payload:
         """Score, then train. The tensors may be the model's memory, valid until the next call."""
         assignment, inputs = work.assignment, work.inputs
+        if assignment.HasField("own"):
+            return train_own(work)
         self.hooks.extra_seed = extra_seed
-        try:
-            update = self.trainer.work(assignment, inputs, self.hooks, work.check)
-        except Withdrawn:
-            self.weights.refresh()
-            raise
+        update = self.work(assignment, inputs, work.check)
+        if update.examples and not update.defect:
+            update.defect = personal_defect(self.weights)
         if not update.examples or update.defect:
             return Payload(update, [])
         if not self._has_trained and not self._holds_frozen():
@@ -74,16 +85,27 @@ class Session:
                 "back. Make it a buffer, with register_buffer, to have it averaged."
             )
         self._has_trained = True
-        for name, pieces in self._site_state().items():
+        for name, pieces in self.site_state(self.hooks).items():
             if pieces:
                 update.state[name].CopyFrom(work.save(pieces).to_proto())
         update.lost_memory = "memory" in assignment.anchor.state.keys() - inputs.state.keys()
         return Payload(update, [*self.weights.pack(self.packing), *self.hooks.sums])
 
+    def work(self, assignment: pb.Assignment, inputs: Inputs, check: Check) -> pb.Update:
+        try:
+            return self.trainer.work(assignment, inputs, self.hooks_for(assignment), check)
+        except Withdrawn:
+            self.weights.refresh()
+            raise
+
+    def finish(self, work: Work, folder: Path) -> None:
+        """Take up the site's final model. A task may save it into `folder`."""
+        self.train(work)
+
     @users_code()
-    def _site_state(self) -> dict[str, list[Bytes]]:
+    def site_state(self, hooks: AlgorithmHooks) -> dict[str, list[Bytes]]:
         """What the site carries to its next round, by name. It holds only if the update counts."""
-        return {"memory": self.hooks.finish()}
+        return {"memory": hooks.finish(), "personal": pack_personal(self.weights)}
 
     def _holds_frozen(self) -> bool:
         return Blob.of(self.weights.pack(self.weights.manifest.frozen)) == self.frozen
@@ -148,6 +170,9 @@ def make_update(work: Work, filters: Iterable[UpdateFilter]) -> Upload:
         make = partial(each, work, make)
     try:
         update, tensors = make()
+    except Lost:
+        update, tensors = pb.Update(manifest_digest=work.session.weights.manifest.digest), []
+        log.warning("the site's own model is damaged or missing, so it is not scored")
     except Refused as refused:
         refused.refusal.round_id.CopyFrom(work.assignment.round_id)
         return Upload(pb.UploadPart(refusal=refused.refusal))

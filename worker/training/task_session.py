@@ -14,10 +14,12 @@ from fedstride.common.storage.blobs import Bytes
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.training.devices import DeviceChoice, use_device
 from fedstride.common.training.loading import build, find_task
-from fedstride.common.training.task import Task
+from fedstride.common.training.task import Task, overrides, save_whole
 from fedstride.common.training.weights import Weights, move
 from fedstride.proto import federation_pb2 as pb
-from fedstride.worker.training.session import Session, read_recipe
+from fedstride.worker.training.hooks import AlgorithmHooks
+from fedstride.worker.training.personal import load_inputs
+from fedstride.worker.training.session import Session, Work, read_recipe
 from fedstride.worker.training.trainer import Trainer
 
 
@@ -56,7 +58,7 @@ class TaskSession(Session):
         self._device = device.open(model)
         weights = Weights(move(model, self._device))
         places = "on this worker", "on the coordinator"
-        if difference := _unfrozen(weights.own, expected).difference(expected, *places):
+        if difference := _with_jobs_roles(weights.own, expected).difference(expected, *places):
             raise SharedError(f"This worker's model is not the coordinator's: {difference}.")
         weights.manifest = expected
         self._has_batch_norm = allow_lone_examples(model)
@@ -72,17 +74,23 @@ class TaskSession(Session):
         else:
             self.trainer = Trainer(*parts, self.run_info.rounds)
 
-    def _site_state(self) -> dict[str, list[Bytes]]:
-        return super()._site_state() | self.trainer.take_state()
+    def finish(self, work: Work, folder: Path) -> None:
+        if overrides(self.task, "save"):
+            load_inputs(self.weights, work.inputs)
+            save_whole(self.task, self.weights.model, folder)
+
+    def site_state(self, hooks: AlgorithmHooks) -> dict[str, list[Bytes]]:
+        return super().site_state(hooks) | self.trainer.take_state()
 
 
-def _unfrozen(own: Manifest, job: Manifest) -> Manifest:
-    """`own`, with the job's role for each parameter that only this site has frozen."""
-    trainable = {spec.names for spec in job.tensors if spec.role == "trainable"}
+def _with_jobs_roles(own: Manifest, job: Manifest) -> Manifest:
+    """`own`, with the job's role for what is personal, or what only this site has frozen."""
+    roles = {spec.names: spec.role for spec in job.tensors}
     return Manifest(
         tuple(
-            spec._replace(role="trainable")
-            if spec.role == "frozen" and spec.names in trainable
+            spec._replace(role=role)
+            if (role := roles.get(spec.names)) == "personal"
+            or (role == "trainable" and spec.role == "frozen")
             else spec
             for spec in own.tensors
         )

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,15 +13,17 @@ from fedstride.common.job.schema import Recipe
 from fedstride.common.logs import log
 from fedstride.common.seeds import derive
 from fedstride.common.site import Site
-from fedstride.common.storage.blobs import Bytes, map_file
+from fedstride.common.storage.blobs import Bytes
 from fedstride.common.training.batches import Batches
+from fedstride.common.training.evaluation import evaluate
 from fedstride.common.training.loading import seed_everything
-from fedstride.common.training.task import Task, evaluate, overrides
+from fedstride.common.training.task import Task, overrides
 from fedstride.common.training.weights import Weights
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs
 from fedstride.worker.training.losses import Losses
 from fedstride.worker.training.optimizer_state import OptimizerState
+from fedstride.worker.training.personal import load_inputs
 from fedstride.worker.training.position import Cursor, grouped, no_batch
 from fedstride.worker.training.schedule import Schedule
 from fedstride.worker.training.session import LocalTrainer
@@ -63,7 +64,7 @@ class Trainer(LocalTrainer):
         """The place in the data, where each round would otherwise repeat the first batches."""
         if recipe.local.steps and not self._train.is_shuffled:
             self.cursor = Cursor(self._train, derive(recipe.seed, "stream", site.index))
-        if not (self._train.examples and len(self._train)):
+        if rounds and not (self._train.examples and len(self._train)):
             log.warning("%s has no batch of training data, so it adds nothing", site.name)
 
     @property
@@ -78,17 +79,15 @@ class Trainer(LocalTrainer):
         weights, number = self._weights, assignment.round_id.round
         update = pb.Update(round_id=assignment.round_id, manifest_digest=weights.manifest.digest)
         if assignment.evaluate and self._test and self._test.examples:
-            self._begin("test", number, inputs.start, self._test)
+            self._begin("test", number, inputs, self._test)
+            batches, pooled = _checked(self._test.counted(), check), self._recipe.scores
             with users_code():
-                scores = evaluate(self._task, self._model, _checked(self._test.counted(), check))
-            update.test.update(scores.means)
-            update.scored_examples.update(scores.scored_examples)
-            update.test_examples = scores.examples
+                evaluate(self._task, self._model, batches, pooled, assignment.grid).add_to(update)
             weights.refresh()
         if assignment.probe and "loss" not in update.test and self._train.examples:
-            update.first_loss, update.probed_examples = self._probe(inputs.start, check)
+            update.first_loss, update.probed_examples = self._probe(inputs, check)
         if assignment.train and self._train.examples and len(self._train):
-            self._begin("train", number, inputs.start, self._train)
+            self._begin("train", number, inputs, self._train)
             losses = self._train_round(assignment, inputs, hooks, check)
             update.first_loss, update.train_loss = losses.first, losses.mean()
             update.examples, update.steps = self._train.examples, self.steps
@@ -100,15 +99,15 @@ class Trainer(LocalTrainer):
         state, self._state = self._state, {}
         return state
 
-    def _begin(self, purpose: str, number: int, start: Path, batches: Batches) -> None:
-        self._weights.load(self._weights.manifest.moving, map_file(start))
+    def _begin(self, purpose: str, number: int, inputs: Inputs, batches: Batches) -> None:
+        load_inputs(self._weights, inputs)
         seed_everything(self._recipe.seed, purpose, number, self._site.index)
         batches.forget()
 
     @users_code()
-    def _probe(self, start: Path, check: Check) -> tuple[float, int]:
+    def _probe(self, inputs: Inputs, check: Check) -> tuple[float, int]:
         """The model's loss on a few training batches, which are the same for every model."""
-        self._begin("probe", 0, start, self._train)
+        self._begin("probe", 0, inputs, self._train)
         losses, needs_training_mode = Losses(), False
         for batch, examples in _checked(self._train.spread(PROBE_BATCHES), check):
             if not needs_training_mode:

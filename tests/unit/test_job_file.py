@@ -51,7 +51,7 @@ def test_settings_override_the_file(read):
         ("algorithm.momentum=1", "algorithm.momentum accepts a number from 0 to below 1, not 1"),
         ("algorithm.name=sgd", 'algorithm.name accepts "stride", "stride-plus", "fedavg"'),
         ("algorithm.trim=0.3", 'does nothing without aggregate = "trimmed-mean"'),
-        ("rounds=true", "rounds accepts a whole number, 1 or more, not True"),
+        ("rounds=true", "rounds accepts a whole number, 0 or more, not True"),
         ("local.lr=nan", "local.lr accepts a number"),
         ("task=task.py", 'task accepts "file.py:Class" or "package.module:Class"'),
         ("workers.per_round=5", "workers.per_round accepts at most workers.count, 4"),
@@ -250,5 +250,5 @@ def test_the_largest_job_is_accepted_and_no_larger(read):
     assert read(LEAST, "options.a=" + "x" * 262_000).options
     with pytest.raises(FedstrideError, match="256 KiB at most"):
         read(LEAST, "options.a=" + "x" * 2**18)
-    with pytest.raises(FedstrideError, match="1 or more, up to 1000000000, not"):
+    with pytest.raises(FedstrideError, match="0 or more, up to 1000000000, not"):
         read(LEAST, "rounds=1000000001")

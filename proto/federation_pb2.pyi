@@ -86,17 +86,40 @@ class Heartbeat(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     DISMISSED_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
+    TRACEBACK_FIELD_NUMBER: _builtins.int
+    DECLINES_FIELD_NUMBER: _builtins.int
+    ASKS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """The task is loaded, and its model matches the manifest."""
     leaving: _builtins.str
     """Why the worker is exiting, if it is."""
     dismissed: _builtins.bool
     """The worker has recorded the run's End."""
+    waiting: _builtins.str
+    """why it is not ready, if that is up to its owner"""
+    step: _builtins.int
+    """of the assignment in hand: the optimiser's steps"""
+    batches: _builtins.int
+    """and the batches begun, in scoring too"""
+    traceback: _builtins.str
+    """of the failure behind `leaving`, if the site's owner allows it"""
+    declines: _builtins.bool
+    """with `leaving`: the site stays up, but will not try this job again"""
+    asks: _builtins.bool
+    """its owner approves each job, so it may fetch the job's files"""
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What this version can do beyond a plain job. A stream's first heartbeat decides: a worker that
         lacks a feature which the job needs is sent an End that names it, and nothing else.
         """
+
+    @_builtins.property
+    def task(self) -> Global___Code:
+        """what the site runs, once it is ready; absent for a script"""
 
     def __init__(
         self,
@@ -105,14 +128,50 @@ class Heartbeat(_message.Message):
         leaving: _builtins.str = ...,
         dismissed: _builtins.bool = ...,
         features: _abc.Iterable[_builtins.str] | None = ...,
+        task: Global___Code | None = ...,
+        waiting: _builtins.str = ...,
+        step: _builtins.int = ...,
+        batches: _builtins.int = ...,
+        traceback: _builtins.str = ...,
+        declines: _builtins.bool = ...,
+        asks: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dismissed", b"dismissed", "features", b"features", "leaving", b"leaving", "ready", b"ready"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asks", b"asks", "batches", b"batches", "declines", b"declines", "dismissed", b"dismissed", "features", b"features", "leaving", b"leaving", "ready", b"ready", "step", b"step", "task", b"task", "traceback", b"traceback", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
+
+@_typing.final
+class Code(_message.Message):
+    """Names a task by its class, and by a digest of its code."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    ALGORITHM_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    digest: _builtins.str
+    """SHA-256, hexadecimal"""
+    algorithm: _builtins.str
+    """the digest of a user's own algorithm"""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        digest: _builtins.str = ...,
+        algorithm: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "digest", b"digest", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Code: _TypeAlias = Code  # noqa: Y015
 
 @_typing.final
 class Directive(_message.Message):
@@ -173,9 +232,14 @@ class RunInfo(_message.Message):
     FROZEN_FIELD_NUMBER: _builtins.int
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     ROUNDS_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     lease_seconds: _builtins.float
     rounds: _builtins.int
+    name: _builtins.str
+    """the job's, at a coordinator that runs many"""
     @_builtins.property
     def site(self) -> Global___Site: ...
     @_builtins.property
@@ -186,6 +250,14 @@ class RunInfo(_message.Message):
     def manifest(self) -> Global___Manifest: ...
     @_builtins.property
     def frozen(self) -> Global___Blob: ...
+    @_builtins.property
+    def task(self) -> Global___Code:
+        """absent in a job for scripts"""
+
+    @_builtins.property
+    def files(self) -> Global___Blob:
+        """the task's source, for a site whose owner approves each job"""
+
     def __init__(
         self,
         *,
@@ -196,10 +268,13 @@ class RunInfo(_message.Message):
         frozen: Global___Blob | None = ...,
         lease_seconds: _builtins.float = ...,
         rounds: _builtins.int = ...,
+        name: _builtins.str = ...,
+        task: Global___Code | None = ...,
+        files: Global___Blob | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "manifest", b"manifest", "recipe", b"recipe", "site", b"site"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "frozen", b"frozen", "manifest", b"manifest", "recipe", b"recipe", "site", b"site", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "lease_seconds", b"lease_seconds", "manifest", b"manifest", "recipe", b"recipe", "rounds", b"rounds", "run", b"run", "site", b"site"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "frozen", b"frozen", "lease_seconds", b"lease_seconds", "manifest", b"manifest", "name", b"name", "recipe", b"recipe", "rounds", b"rounds", "run", b"run", "site", b"site", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -770,6 +845,7 @@ class Update(_message.Message):
     EPSILON_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     TALLY_FIELD_NUMBER: _builtins.int
+    AUDIT_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     examples: _builtins.int
     first_loss: _builtins.float
@@ -789,6 +865,8 @@ class Update(_message.Message):
     """Under privacy.per_example: what the site has spent on this run, this update included, at the
     job's delta.
     """
+    audit: _builtins.str
+    """the hash of the last line of the site's audit log, before this update's"""
     @_builtins.property
     def round_id(self) -> Global___RoundId: ...
     @_builtins.property
@@ -829,10 +907,11 @@ class Update(_message.Message):
         epsilon: _builtins.float = ...,
         keys: Global___Keys | None = ...,
         tally: Global___Tally | None = ...,
+        audit: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "round_id", b"round_id", "tally", b"tally"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "probed_examples", b"probed_examples", "round_id", b"round_id", "scored_examples", b"scored_examples", "state", b"state", "steps", b"steps", "tally", b"tally", "test", b"test", "test_examples", b"test_examples", "train_loss", b"train_loss"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "probed_examples", b"probed_examples", "round_id", b"round_id", "scored_examples", b"scored_examples", "state", b"state", "steps", b"steps", "tally", b"tally", "test", b"test", "test_examples", b"test_examples", "train_loss", b"train_loss"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

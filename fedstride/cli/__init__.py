@@ -4,13 +4,18 @@ import sys
 
 import click
 
-from fedstride.cli import administer, options, start, train
+from fedstride.cli import administer, options, start, train, worker
 from fedstride.common import logs, shutdown
 from fedstride.launch.errors import reporting_errors
 
 
 @click.group(
-    commands=[*start.COMMANDS, *train.COMMANDS, *administer.COMMANDS],
+    commands=[
+        *start.COMMANDS,
+        *train.COMMANDS,
+        *administer.COMMANDS,
+        *worker.COMMANDS,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Each option can also be set in the environment, as in FEDSTRIDE_STATE.",
 )

@@ -14,8 +14,11 @@ from fedstride.report.reading import Cost, Run
 
 MOST_SHOWN = 16
 _SOURCES = ["holdout", "test", "train", "privacy"]
-_SPELLINGS = {"r2": "R²", "iou": "IoU", "dice": "Dice", "brier": "Brier score"}
-_SPELLINGS |= {name: name.upper() for name in ("auroc", "auprc", "f1", "rmse", "mse", "mae", "ece")}
+_SPELLINGS = {
+    **{name: name.upper() for name in ("auroc", "auc", "auprc", "ap", "f1", "ppv", "tpr", "tnr")},
+    **{name: name.upper() for name in ("roc", "pr", "rmse", "mse", "mae", "ece")},
+    **{"r2": "R²", "iou": "IoU", "dice": "Dice", "brier": "Brier"},
+}
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,10 @@ class Metric:
     @property
     def name(self) -> str:
         """A pooled score's name as a paper spells it. Any other is the task's own text."""
-        name = self.key[1]
-        return _SPELLINGS.get(name, name.replace("_", " ")) if self.is_pooled else name
+        if not self.is_pooled:
+            return self.key[1]
+        words = " ".join(_SPELLINGS.get(word, word) for word in self.key[1].split("_"))
+        return {"Brier": "Brier score", "calibration": "calibration error"}.get(words, words)
 
     @property
     def title(self) -> str:

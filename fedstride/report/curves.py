@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedstride.common.scoring.details import Details, Point
+from fedstride.common.scoring.names import canonical
 from fedstride.report.results import Results
 
 _DIAGONAL = [(0.0, 0.0), (1.0, 1.0)]
@@ -55,10 +56,14 @@ def figures(results: Results) -> list[Figure]:
 
 def _positive_share(details: Details) -> float | None:
     """The precision of a model with no skill, at every recall."""
-    if (share := details.no_skill.get("average_precision")) is not None:
-        return share
-    # The lowest threshold calls every example positive.
-    return min((y for x, y in details.precision_recall if x == 1), default=None)
+    for name, share in details.no_skill.items():
+        if canonical(name) == "average_precision":
+            return share
+    totals = [sum(row) for row in details.confusion]
+    if not any(totals):
+        return None
+    # The curve of many classes is the mean of those that occur.
+    return totals[1] / sum(totals) if len(totals) == 2 else 1 / sum(map(bool, totals))
 
 
 def _level(height: float | None) -> list[Curve]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedstride.common.scoring.names import canonical
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.metrics import (
     FinalScores,
@@ -151,8 +152,8 @@ def _pooled_names(job: dict[str, Any], published: FinalScores | None) -> list[st
     names = list(job.get("scores") or [])
     for details in published.details.values() if published else []:
         names += [*details.intervals, *details.no_skill]
-    followed = job.get("stop", {}).get("metric", "").lower()
-    return sorted(dict.fromkeys(names), key=lambda name: name.lower() != followed)
+    followed = canonical(job.get("stop", {}).get("metric", "").lower())
+    return sorted(dict.fromkeys(names), key=lambda name: canonical(name.lower()) != followed)
 
 
 def _has_secret_draw(state: RunState) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fedstride.common.scoring.details import Details, Point
+from fedstride.common.scoring.names import RANKING, canonical
 from fedstride.coordinator.run.metrics import FinalScores, Key
 from fedstride.report.charts import Axis, value_axis
 from fedstride.report.comparison import Metric
@@ -34,8 +35,21 @@ def estimate(scores: FinalScores | None, part: str, name: str) -> Estimate | Non
 
 
 def no_skill(scores: FinalScores | None, key: Key) -> float | None:
-    details = scores.details.get(key[0]) if scores else None
-    return Estimate.of(details.no_skill.get(key[1])).value if details else None
+    """What the best constant prediction would score, if that is known."""
+    source, name = key
+    if not scores or not (details := scores.details.get(source)):
+        return None
+    if name == "accuracy" and name not in details.no_skill:
+        return _largest_share(details.confusion, getattr(scores, source).get(name))
+    return Estimate.of(details.no_skill.get(name)).value
+
+
+def _largest_share(confusion: list[list[int]], accuracy: float | None) -> float | None:
+    """The largest class's share, if the task's own accuracy is that of the confusion matrix."""
+    totals, right = [*map(sum, confusion)], sum(row[at] for at, row in enumerate(confusion))
+    if accuracy is None or not any(totals) or abs(accuracy - right / sum(totals)) > 1e-4:
+        return None
+    return max(totals) / sum(totals)
 
 
 def axis_for(metric: Metric, estimates: Iterable[Estimate | None]) -> Axis:
@@ -77,6 +91,13 @@ class Row:
             return False
         ends = self.own.interval or [self.own.value]
         return any(self.metric.sign * (end - self.no_skill) <= 0 for end in ends)
+
+    @property
+    def ranks_better_alone(self) -> bool:
+        """Whether training alone leads in a score that also ranks examples of different sites."""
+        own, alone = (self.parts.get(part, Estimate(None)).value for part in ("test", "alone"))
+        is_behind = own is not None and alone is not None and alone > own
+        return is_behind and canonical(self.metric.key[1]) in RANKING
 
 
 @dataclass(frozen=True)

@@ -165,7 +165,7 @@ def test_a_study_leads_with_its_pooled_score(show, tmp_path):
     assert rows(page.locator(".all-scores"))[1:] == [
         "AUROC 0.850 0.800 to 0.900 0.700 0.880 0.500",
         "RMSE 0.300 0.400",
-        "accuracy* 85.0%",
+        "accuracy* 85.0% 80.0%",
     ]
     assert rows(page.locator(".each-site"))[1:3] == [
         "lyon 40 examples 0.750 0.650 to 0.850 0.800 -0.050 lost\N{DAGGER}",

@@ -61,6 +61,13 @@ def test_an_interval_that_reaches_no_skill_is_pointed_out(tmp_path, low, is_doub
     assert ("does not show skill" in page) == is_doubted
 
 
+def test_a_pooled_rank_that_contradicts_the_sites_is_explained(tmp_path):
+    sites = {name: {"test": {"auroc": 0.8}, "alone": {"auroc": 0.7}} for name in "ab"}
+    for alone, is_explained in [(0.9, True), (0.8, False)]:
+        state = study(tmp_path / str(alone), scores={"by_site": sites, "alone": {"auroc": alone}})
+        assert ("Yet 2 of 2 sites gained" in text(state)) == is_explained
+
+
 def test_under_masks_sites_are_shown_by_their_means(tmp_path):
     sites = {"graz": {"examples": 60, "test": {"accuracy": 0.9}, "alone": {"accuracy": 0.8}}}
     page = text(study(tmp_path, scores={"by_site": sites}, privacy={"secure_aggregation": True}))

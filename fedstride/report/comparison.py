@@ -14,11 +14,9 @@ from fedstride.report.reading import Cost, Run
 
 MOST_SHOWN = 16
 _SOURCES = ["holdout", "test", "train", "privacy"]
-_SPELLINGS = {
-    **{name: name.upper() for name in ("auroc", "auc", "auprc", "ap", "f1", "ppv", "tpr", "tnr")},
-    **{name: name.upper() for name in ("roc", "pr", "rmse", "mse", "mae", "ece")},
-    **{"r2": "R²", "iou": "IoU", "dice": "Dice", "brier": "Brier"},
-}
+_ACRONYMS = ["auroc", "auc", "auprc", "ap", "roc", "pr", "f1", "ppv", "tpr", "tnr", "ece"]
+_SPELLINGS = {name: name.upper() for name in (*_ACRONYMS, "rmse", "mse", "mae")}
+_SPELLINGS |= {"r2": "R²", "iou": "IoU", "dice": "Dice", "brier": "Brier"}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ class WorkerFolder(StateFolder):
         self.update = path / "update"
         self.budget = path / "budget.json"
         self.openings = path / "openings"
+        self.audit = path / "audit.jsonl"
+        self.audit_head = path / "audit.head"
         self.done = path / "done"
         self.final = path / "final.json"
         self.model = path / "model.safetensors"

@@ -13,6 +13,7 @@ from fedstride.common.site import Site
 from fedstride.common.transport.address import Address
 from fedstride.common.transport.credentials import Credential
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.audit.log import Audit
 from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.loop import Worker
 from fedstride.worker.privacy.policy import NO_POLICY, SitePolicy
@@ -56,8 +57,8 @@ def open_worker(
     state, invitation, coordinator, policy = membership
     state.create()
     with state.locked():
-        identity = Identity(state, invitation, coordinator)
-        transfers, link = Transfers(identity, GlobalStore(state.globals)), Link(identity)
+        audit, identity = Audit(state), Identity(state, invitation, coordinator)
+        transfers, link = Transfers(identity, GlobalStore(state.globals), audit), Link(identity)
         try:
             yield Worker(state, link, transfers, open_session, policy)
         except BaseException as error:

@@ -11,9 +11,10 @@ import grpc
 from fedstride.common import limits
 from fedstride.common.errors import SharedError
 from fedstride.common.logs import log
-from fedstride.common.storage.blobs import Blob, Bytes, Hasher, regroup
+from fedstride.common.storage.blobs import Blob, Bytes, regroup
 from fedstride.common.transport.grpc_io import SERVICE, frame, reader
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.audit.log import Audit, RecordedUpload
 from fedstride.worker.rpc.channel import TRIES, PermanentErrors, open_channel, pause_after
 from fedstride.worker.rpc.directives import Directive
 from fedstride.worker.rpc.identity import Identity
@@ -41,8 +42,8 @@ class _Stub:
 class Transfers:
     """Moves blobs on a connection of its own, so that no heartbeat queues behind a model."""
 
-    def __init__(self, identity: Identity, store: GlobalStore) -> None:
-        self._identity, self.store = identity, store
+    def __init__(self, identity: Identity, store: GlobalStore, audit: Audit) -> None:
+        self._identity, self.store, self.audit = identity, store, audit
         self._stub: _Stub | None = None
 
     def download(self, blob: Blob, directive: Directive) -> Path:
@@ -55,8 +56,13 @@ class Transfers:
         return self._retry("A download", attempt, directive)
 
     def upload(self, upload: Upload, directive: Directive) -> pb.Verdict:
-        for _ in range(TRIES):
-            verdict = self._retry("An upload", partial(self._offer, upload, directive), directive)
+        """Record an upload in the audit log, and then send it."""
+        if upload.tensors and directive.message.assignment.granted:
+            upload.first.update.granted = True
+        for tries in range(TRIES):
+            with self.audit.upload(upload, is_resend=tries > 0) as recorded:
+                offer = partial(self._offer, upload, recorded, directive)
+                verdict = self._retry("An upload", offer, directive)
             if verdict.outcome != pb.Verdict.RESEND:
                 break
         else:
@@ -74,12 +80,13 @@ class Transfers:
             self._stub.channel.close()
         self._stub = None
 
-    def _offer(self, upload: Upload, directive: Directive, stub: _Stub) -> pb.Verdict:
+    def _offer(
+        self, upload: Upload, recorded: RecordedUpload, directive: Directive, stub: _Stub
+    ) -> pb.Verdict:
         grants: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        if upload.tensors and directive.message.assignment.granted:
-            upload.first.update.granted = True
+        if upload.first.update.granted:
             grants.put(0)
-        call = stub.Upload(_parts(upload, grants.get, self.store.durable))
+        call = stub.Upload(_parts(upload, grants.get, self.store.durable, recorded))
         directive.on_withdrawal(call.cancel)
         try:
             for reply in call:
@@ -90,6 +97,7 @@ class Transfers:
             grants.put(None)
             call.cancel()
             self.store.durable.result()
+            recorded.durable.result()
         raise _Truncated
 
     def _retry[Result](
@@ -124,7 +132,10 @@ def _chunks_from(stub: _Stub, blob: Blob, directive: Directive, offset: int) -> 
 
 
 def _parts(
-    upload: Upload, granted: Callable[[], int | None], durable: Future[None]
+    upload: Upload,
+    granted: Callable[[], int | None],
+    durable: Future[None],
+    recorded: RecordedUpload,
 ) -> Iterator[bytes]:
     """Yield an upload's parts, on a thread of gRPC's."""
     if not upload.tensors and durable.exception():
@@ -132,11 +143,10 @@ def _parts(
     yield upload.first.SerializeToString()
     if (offset := granted()) is None:
         return
-    hasher = Hasher()
-    for pieces in regroup(upload.tensors):
-        part = frame(pieces)
-        hasher.add(memoryview(part)[-sum(map(len, pieces)) :])
-        if hasher.size > offset:
-            yield part
-    if not durable.exception():  # this update may make its global the anchor
-        yield pb.UploadPart(closing=hasher.blob().to_proto()).SerializeToString()
+    size = 0
+    for pieces in regroup(recorded.tensors()):
+        if (size := size + sum(map(len, pieces))) > offset:
+            yield frame(pieces)
+    # This update may make its global the anchor, and must not count before its entry is durable.
+    if recorded.blob and not durable.exception() and not recorded.durable.exception():
+        yield pb.UploadPart(closing=recorded.blob.to_proto()).SerializeToString()

@@ -1,0 +1,1 @@
+"""The site's own record of its jobs, and of all that left it."""

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from fedstride.cli import administer, options, start, train, worker
+from fedstride.cli import administer, audit, options, start, train, worker
 from fedstride.common import logs, shutdown
 from fedstride.launch.errors import reporting_errors
 
@@ -15,6 +15,7 @@ from fedstride.launch.errors import reporting_errors
         *train.COMMANDS,
         *administer.COMMANDS,
         *worker.COMMANDS,
+        *audit.COMMANDS,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Each option can also be set in the environment, as in FEDSTRIDE_STATE.",

@@ -23,4 +23,5 @@ CALL_BURST = 100
 CALLS_PER_SECOND = 20
 TRANSFERS = 32  # each way
 UPLOAD_WINDOW = 2 << 20  # bytes in flight for each
+TUNNEL_MESSAGE_BYTES = 256 << 10
 CHUNK_SECONDS = 300  # so links down to 28 kbit/s

@@ -10,13 +10,14 @@ from fedstride.common import allocator
 from fedstride.common.errors import describe
 from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
-from fedstride.common.transport.address import Address
+from fedstride.common.transport.address import Address, Endpoint
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.loop import Loop, StatusWriter
 from fedstride.coordinator.membership import invitations
 from fedstride.coordinator.membership.authority import Authority
 from fedstride.coordinator.membership.sites import Sites
-from fedstride.coordinator.rpc import service
+from fedstride.coordinator.rpc import identity_check, service
+from fedstride.coordinator.rpc.websocket import WebSocketServer
 from fedstride.coordinator.run.executor import Executor
 from fedstride.coordinator.status import Status
 
@@ -26,11 +27,12 @@ class Host:
     """The operator's options, which are no part of the job."""
 
     listen: Address
-    advertise: Address | None = None
+    advertise: Endpoint | None = None
     health: Address | None = None
     authority: Authority | None = None
     device: str = "auto"
     threads: int | None = None
+    websocket: Address | None = None
 
 
 def serve(
@@ -58,16 +60,21 @@ async def _serve(
         host.listen, authority, job.workers.lease, earlier.port if earlier else None
     )
     servers = [server, service.listen_for_health_checks(host.health)] if host.health else [server]
+    tunnel = WebSocketServer(host.websocket, bound) if host.websocket else None
     advertised = invitations.announce(state, bound, host.advertise)
 
     # A task imports torch, which takes seconds; `invite` works from here on.
     loop = Loop(Executor(job, folder, state, host.device, host.threads), Sites(state))
     status_writer = StatusWriter(loop, watch)
     server.add_generic_rpc_handlers([service.Service(loop, authority).handler()])
+    server.add_generic_rpc_handlers([identity_check.handler(loop.auth)])
     # Started first, so that a resumed round is open before any worker asks for it.
     driving = asyncio.create_task(loop.drive())
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_let_calls_end)
+        if tunnel:  # first, so that it stops last
+            await tunnel.start()
+            stack.push_async_callback(tunnel.stop, grace=0.5)
         for each in servers:
             await each.start()
             stack.push_async_callback(each.stop, grace=0.5)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fedstride.common import shutdown
 from fedstride.common.errors import FedstrideError, Halted, SharedError
 from fedstride.common.site import Site
-from fedstride.common.transport.address import Address
+from fedstride.common.transport.address import Endpoint
 from fedstride.common.transport.credentials import Credential
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.audit.log import Audit
@@ -30,7 +30,7 @@ class Membership(NamedTuple):
 
     state: WorkerFolder
     invitation: Callable[[], Credential | None]
-    coordinator: Address | None = None
+    coordinator: Endpoint | None = None
     policy: SitePolicy = NO_POLICY
 
 

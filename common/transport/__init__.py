@@ -1,1 +1,1 @@
-"""Addresses, credentials and gRPC plumbing."""
+"""Addresses, credentials, gRPC plumbing and the WebSocket tunnel."""

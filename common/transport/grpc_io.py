@@ -10,6 +10,7 @@ from fedstride.common.storage.blobs import Bytes
 from fedstride.proto import federation_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Federation"].full_name
+SITE_NAME_KEY = "site-name-bin"  # in the trailing metadata of an identity check
 _CHUNK_TAG = 1 << 3 | 2  # field 1, length-delimited, in both kinds of part
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from fedstride.common.errors import FedstrideError
 from fedstride.common.storage import files
 from fedstride.common.storage.folder import remember
-from fedstride.common.transport.address import Address
+from fedstride.common.transport.address import Address, Endpoint
 from fedstride.common.transport.credentials import Credential, fingerprint, key_to_pem, new_key
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.membership.authority import Authority
@@ -70,14 +70,14 @@ def recorded_address(state: CoordinatorFolder) -> AddressRecord | None:
     return None
 
 
-def announce(state: CoordinatorFolder, bound: Address, advertise: Address | None) -> Address:
+def announce(state: CoordinatorFolder, bound: Address, advertise: Endpoint | None) -> Endpoint:
     if advertise is None:
         advertise = bound._replace(host=socket.gethostname()) if bound.is_wildcard else bound
     files.write_record(state.address, AddressRecord(advertised=str(advertise), port=bound.port))
     return advertise
 
 
-def invite(state: CoordinatorFolder, name: str, address: Address, hours: float) -> str:
+def invite(state: CoordinatorFolder, name: str, address: Endpoint, hours: float) -> str:
     authority, key = open_authority(state), new_key()
     entry = Sites(state).invite(name, fingerprint(key.public_key()), hours)
     return Credential(

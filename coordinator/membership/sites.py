@@ -37,6 +37,12 @@ class Entry(BaseModel):
         if fingerprint != self.invitation:
             raise Refused("this invitation was revoked, or replaced by a newer one")
 
+    def check_unused(self) -> None:
+        if self.spent:
+            raise Refused("this invitation was already used")
+        if time.time() > self.expires:
+            raise Refused("this invitation has expired")
+
     # What certificates say. Names stay out: X.509 would limit their length and alphabet.
     @property
     def worker_subject(self) -> str:
@@ -102,10 +108,8 @@ class Sites:
         with self._editing() as entries:
             entry = entries[index]
             entry.check_invitation(invitation)
-            if entry.spent and entry.key != key:
-                raise Refused("this invitation was already used")
-            if not entry.spent and time.time() > entry.expires:
-                raise Refused("this invitation has expired")
+            if not (entry.spent and entry.key == key):
+                entry.check_unused()
             entry.key, entry.spent = key, True
 
     @contextmanager

@@ -67,6 +67,15 @@ class Auth:
         except Abort as abort:
             await context.abort(abort.code, abort.details)
 
+    def verify(self, context: Context) -> Caller:
+        """Identify a worker or an unused invitation, without ending any call or spending it."""
+        [pem] = context.auth_context()["x509_pem_cert"]
+        is_invitation = _parse(pem)[1].startswith("invitation ")
+        caller = self._identify(context, enrolling=is_invitation)
+        if is_invitation:
+            self._sites.entries[caller.index].check_unused()
+        return caller
+
     def charge(self, key: str) -> None:
         """Take one token from the key's bucket, for a call or a heartbeat."""
         now = time.monotonic()

@@ -10,7 +10,7 @@ import click
 from fedstride.cli import options
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
-from fedstride.common.transport.address import Address
+from fedstride.common.transport.address import Address, Endpoint, parse_endpoint
 
 if TYPE_CHECKING:
     from fedstride.coordinator.folder import CoordinatorFolder
@@ -57,12 +57,12 @@ def report(folders: tuple[Path, ...], out: Path, metric: str | None) -> None:
     default=72,
     help="How long it can be used.",
 )
-@options.address("--advertise", help="Where the worker connects.  [default: the coordinator's]")
+@options.endpoint("--advertise", help="Where the worker connects.  [default: the coordinator's]")
 @options.option(
     "--out", type=options.FILE, metavar="FILE", help="Write it to a file that only you can read."
 )
 def invite(
-    name: str, state: CoordinatorFolder, hours: float, advertise: Address | None, out: Path | None
+    name: str, state: CoordinatorFolder, hours: float, advertise: Endpoint | None, out: Path | None
 ) -> None:
     """Print a single-use invitation for a site."""
     from fedstride.common.storage import files
@@ -71,7 +71,7 @@ def invite(
     give_up = time.monotonic() + _STARTUP_SECONDS  # for a coordinator started a moment ago
     while advertise is None:
         if state.exists() and (known := invitations.recorded_address(state)):
-            advertise = Address.parse(known.advertised)
+            advertise = parse_endpoint(known.advertised)
         elif time.monotonic() > give_up:
             raise FedstrideError(
                 f"No coordinator has started in {state.path}, so its address is unknown. Start it "

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from fedstride.common.transport.address import Address
+from fedstride.common.transport.address import Address, Endpoint, parse_endpoint
 
 PATH = click.Path(path_type=Path)
 FILE = click.Path(path_type=Path, dir_okay=False)
@@ -29,6 +29,19 @@ def address[Command: Callable[..., Any]](
         return Address.parse(text) if text else None
 
     return option(flag, metavar="HOST:PORT", callback=parse, **settings)
+
+
+def endpoint[Command: Callable[..., Any]](
+    flag: str, **settings: Any
+) -> Callable[[Command], Command]:
+    """An option for where workers connect, which may be a WebSocket's URL."""
+
+    def parse(
+        context: click.Context, parameter: click.Parameter, text: str | None
+    ) -> Endpoint | None:
+        return parse_endpoint(text) if text else None
+
+    return option(flag, metavar="HOST:PORT|URL", callback=parse, **settings)
 
 
 def _coordinator_folder(context: click.Context, parameter: click.Parameter, path: Path) -> object:

@@ -12,7 +12,7 @@ import click
 from fedstride.cli import options
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
-from fedstride.common.transport.address import Address
+from fedstride.common.transport.address import Address, Endpoint
 from fedstride.launch import Launch
 
 
@@ -90,9 +90,10 @@ def simulate(launch: Launch, processes: int | None, ray: str | None) -> None:
 
 @_training
 @options.address("--listen", required=True, help="Where to bind, as in 0.0.0.0:7600 or [::]:7600.")
-@options.address(
+@options.endpoint(
     "--advertise", help="Where workers connect.  [default: --listen, or this host's name]"
 )
+@options.address("--websocket", help="Also accept workers in WebSockets here, behind an ingress.")
 @options.address("--health", help="Serve the gRPC health check here, in plain text.")
 @options.option(
     "--sites-from",
@@ -110,7 +111,8 @@ def simulate(launch: Launch, processes: int | None, ray: str | None) -> None:
 def coordinator(
     launch: Launch,
     listen: Address,
-    advertise: Address | None,
+    advertise: Endpoint | None,
+    websocket: Address | None,
     health: Address | None,
     sites_from: Path | None,
     authority_cert: Path | None,
@@ -131,7 +133,7 @@ def coordinator(
         raise FedstrideError("--authority-cert and --authority-key go together.")
     if sites_from:
         adopt_sites(state, CoordinatorFolder(sites_from))
-    host = Host(listen, advertise, health, authority, device, threads)
+    host = Host(listen, advertise, health, authority, device, threads, websocket)
     with watching(state, monitors) as watch:
         serve(job, folder, state, host, watch)
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from fedstride.cli import options
-from fedstride.common.transport.address import Address
+from fedstride.common.transport.address import Endpoint
 
 
 @click.command()
@@ -22,7 +22,7 @@ from fedstride.common.transport.address import Address
 )
 @options.option("--data", type=options.PATH, help="Given to the task as site.data.")
 @options.option("--algorithm", metavar="FILE:CLASS", help="The job's algorithm, if it is your own.")
-@options.address("--coordinator", help="Connect here, not to the invitation's address.")
+@options.endpoint("--coordinator", help="Connect here, not to the invitation's address.")
 @options.option(
     "--require-secure-aggregation",
     is_flag=True,
@@ -51,7 +51,7 @@ def worker(
     state: Path,
     invite: Path | None,
     data: Path | None,
-    coordinator: Address | None,
+    coordinator: Endpoint | None,
     require_secure_aggregation: bool,
     require_epsilon: float | None,
     require_delta: float,

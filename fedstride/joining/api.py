@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fedstride.common.errors import FedstrideError
-from fedstride.common.transport.address import Address
+from fedstride.common.transport.address import parse_endpoint
 from fedstride.joining.evaluation import Evaluate
 from fedstride.joining.leader import WorkerThread, lead
 from fedstride.joining.ranks import Ranks, follow
@@ -73,7 +73,7 @@ def membership_of(
     return Membership(
         WorkerFolder(_path(folder)),
         partial(read_invitation, _path(invitation) if invitation else None),
-        Address.parse(address) if address else None,
+        parse_endpoint(address) if address else None,
         _policy(require_secure_aggregation, allow_cross_site),
     )
 

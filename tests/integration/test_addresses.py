@@ -14,7 +14,7 @@ from fedstride.common.transport.credentials import Credential, key_to_pem, new_k
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.membership.authority import Authority
 from fedstride.coordinator.membership.invitations import open_authority
-from fedstride.worker.rpc.channel import diagnose
+from fedstride.worker.rpc.diagnosis import diagnose
 from tests.support.federation import free_port
 
 

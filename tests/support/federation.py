@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from fedstride.common.transport.address import Address
+from fedstride.common.transport.address import parse_endpoint
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.membership.invitations import invite
 from fedstride.coordinator.status import read_status
@@ -88,7 +88,7 @@ class Federation:
         )
 
     def invite(self, name, hours=1):
-        line = invite(CoordinatorFolder(self.state), name, Address.parse(self.advertised), hours)
+        line = invite(CoordinatorFolder(self.state), name, parse_endpoint(self.advertised), hours)
         (self.folder / f"{name}.invite").write_text(line)
         return line
 

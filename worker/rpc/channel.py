@@ -1,20 +1,14 @@
-"""Connections to the coordinator: whether and when to try a call again, and why one fails."""
+"""Connections to the coordinator, and whether and when to try a call again."""
 
 import secrets
-import socket
-import ssl
-import time
-from datetime import UTC, datetime
-from typing import NamedTuple
 
 import grpc
-from cryptography import x509
 
 from fedstride.common.errors import SharedError
-from fedstride.common.logs import log
-from fedstride.common.transport.address import Address
 from fedstride.common.transport.credentials import Credential
 from fedstride.common.transport.grpc_io import keepalive_options
+from fedstride.worker.rpc.relay import relay_for
+from fedstride.worker.rpc.route import Route
 
 DEFAULT_LEASE = 30.0
 TRIES = 3  # in a row, of what fails for a reason other than the link
@@ -29,8 +23,6 @@ _PERMANENT = [
     (grpc.StatusCode.UNKNOWN, "Unexpected ", "See the coordinator's log."),
     (grpc.StatusCode.UNKNOWN, "Exception iterating requests", "See this worker's log."),
 ]
-_NOT_YET_VALID, _EXPIRED = 9, 10  # OpenSSL's X509_V_ERR_CERT_ codes
-_PROBE_SECONDS = 2.0
 
 
 def open_channel(credential: Credential, lease: float = DEFAULT_LEASE) -> grpc.Channel:
@@ -46,12 +38,14 @@ def channel_arguments(
         ("grpc.default_authority", credential.server_name),
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_retries", 0),  # which would buffer what it sends
-        ("grpc.enable_http_proxy", int(not Address.parse(credential.address).is_loopback)),
+        ("grpc.enable_http_proxy", 0),  # the relay does that
     ]
     tls = grpc.ssl_channel_credentials(
         credential.root.encode(), credential.key.encode(), credential.chain.encode()
     )
-    return f"dns:///{credential.address}", tls, options
+    route = Route.to(credential.address)
+    target = route.endpoint if route.is_direct else relay_for(route).address
+    return f"dns:///{target}", tls, options
 
 
 def pause_after(failures: int) -> float:
@@ -79,74 +73,3 @@ class PermanentErrors:
                     ) from None
         self._in_a_row = 0
         return False
-
-
-class Cause(NamedTuple):
-    text: str
-    is_credential: bool = False
-    """Waiting will not help, though a new invitation might."""
-
-
-class Diagnosis:
-    """Logs each new cause once, and probes no more often than is useful."""
-
-    def __init__(self) -> None:
-        self._cause: Cause | None = None
-        self._next_probe = 0.0
-
-    def after_failure(self, credential: Credential) -> Cause:
-        if self._cause is None or time.monotonic() >= self._next_probe:
-            cause = diagnose(credential)
-            if cause != self._cause:
-                log.warning("cannot reach %s: %s", credential.address, cause.text)
-            self._cause, self._next_probe = cause, time.monotonic() + 5
-        return self._cause
-
-
-def diagnose(credential: Credential) -> Cause:
-    address = Address.parse(credential.address)
-    try:
-        connection = socket.create_connection(address, _PROBE_SECONDS)
-    except socket.gaierror, UnicodeError:
-        return Cause(f"the name {address.host} does not resolve; check DNS, or pass --coordinator")
-    except ConnectionRefusedError:
-        return Cause(f"nothing listens on port {address.port}; is the coordinator up?")
-    except OSError as error:
-        cause = error.strerror or "timed out"
-        return Cause(f"no answer from port {address.port} ({cause}); check routes and firewalls")
-    with connection:
-        return _handshake(connection, credential) or _own_certificate(credential)
-
-
-def _handshake(connection: socket.socket, credential: Credential) -> Cause | None:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.load_verify_locations(cadata=credential.root)
-    context.set_alpn_protocols(["h2"])
-    try:
-        context.wrap_socket(connection, server_hostname=credential.server_name).close()
-    except ssl.SSLCertVerificationError as error:
-        if error.verify_code in (_NOT_YET_VALID, _EXPIRED):
-            return Cause(
-                f"by this host's clock, which says {datetime.now(UTC):%Y-%m-%d}, the "
-                f"authority's {error.verify_message}; set the clock if that is wrong"
-            )
-        return Cause(
-            "the certificate there is not that of the coordinator that invited this worker",
-            is_credential=True,
-        )
-    except OSError:
-        return Cause("the port is open, but no coordinator answers on it")
-    return None
-
-
-def _own_certificate(credential: Credential) -> Cause:
-    until = x509.load_pem_x509_certificate(credential.chain.encode()).not_valid_after_utc
-    if until < datetime.now(UTC):
-        return Cause(
-            f"this worker's certificate expired on {until:%Y-%m-%d}; pass a new --invite",
-            is_credential=True,
-        )
-    return Cause(
-        "the coordinator is up, but dropped the connection; if this lasts, it is full, or by its "
-        f"clock this worker's certificate (valid until {until:%Y-%m-%d}) has expired"
-    )

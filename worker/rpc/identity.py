@@ -17,7 +17,7 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.common.storage import files
 from fedstride.common.storage.folder import remember
-from fedstride.common.transport.address import Address
+from fedstride.common.transport.address import Endpoint
 from fedstride.common.transport.credentials import (
     INVITATION_BYTES,
     INVITATION_PREFIX,
@@ -29,7 +29,8 @@ from fedstride.common.transport.credentials import (
 from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
 from fedstride.worker.folder import WorkerFolder
-from fedstride.worker.rpc.channel import Diagnosis, PermanentErrors, open_channel, pause_after
+from fedstride.worker.rpc.channel import PermanentErrors, open_channel, pause_after
+from fedstride.worker.rpc.diagnosis import Diagnosis
 
 
 class _Record(BaseModel):
@@ -45,7 +46,7 @@ class Identity:
         self,
         state: WorkerFolder,
         invitation: Callable[[], Credential | None],
-        address: Address | None,
+        address: Endpoint | None,
     ) -> None:
         self._state, self._invitation, self._address = state, invitation, address
         if state.identity.exists():

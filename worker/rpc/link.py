@@ -16,11 +16,11 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
 from fedstride.worker.rpc.channel import (
     DEFAULT_LEASE,
-    Diagnosis,
     PermanentErrors,
     open_channel,
     pause_after,
 )
+from fedstride.worker.rpc.diagnosis import Diagnosis
 from fedstride.worker.rpc.directives import Directives
 from fedstride.worker.rpc.identity import Identity
 

@@ -8,7 +8,7 @@ READY := $(VENV)/ready
 PROTOC := build/protoc
 PROTO_OUT ?= .
 BENCHMARKS := $(addprefix bench-,fashion joining masks page privacy race robust scale shapes \
-	simulation step table)
+	simulation step table tunnel)
 
 # uv compiles no bytecode, so Python must keep its own, or each process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -22,7 +22,7 @@ DEFAULT = "default"
 """As a setting's value, it removes the key. Within options it is text like any other."""
 
 
-def read_job(path: Path, settings: Iterable[str] = ()) -> Job:
+def read_job(path: Path | None, settings: Iterable[str] = ()) -> Job:
     """Reads a job file. `settings` are `--set` arguments, such as `local.lr=0.1`."""
     return build_job(path, map(_keys, settings))
 

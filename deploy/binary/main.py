@@ -1,4 +1,4 @@
-"""The worker binary: the usual command line, with `worker` as its one command."""
+"""The worker binary: the usual command line, with only a site's commands."""
 
 import multiprocessing
 
@@ -8,6 +8,7 @@ if __name__ == "__main__":
 
     from fedstride import cli
 
-    cli.fedstride.commands = {"worker": cli.fedstride.commands["worker"]}
+    names = "worker", "check", "audit"
+    cli.fedstride.commands = {name: cli.fedstride.commands[name] for name in names}
     cli.fedstride.help = "A fedstride worker that needs no Python on its host."
     cli.main()

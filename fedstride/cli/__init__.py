@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from fedstride.cli import administer, audit, options, start, train, worker
+from fedstride.cli import administer, audit, check, options, start, train, worker
 from fedstride.common import logs, shutdown
 from fedstride.launch.errors import reporting_errors
 
@@ -16,6 +16,7 @@ from fedstride.launch.errors import reporting_errors
         *administer.COMMANDS,
         *worker.COMMANDS,
         *audit.COMMANDS,
+        *check.COMMANDS,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Each option can also be set in the environment, as in FEDSTRIDE_STATE.",

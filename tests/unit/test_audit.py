@@ -107,6 +107,20 @@ def test_an_alteration_under_a_running_worker_is_reported(state, how):
     assert not verify(state).intact
 
 
+def test_a_running_worker_notices_an_older_copy_of_both_files(state):
+    old = {path: path.read_bytes() for path in (state.audit, state.audit_head)}
+    (audit := Audit(state)).message("reason", "to be hidden")
+    for path, content in old.items():
+        path.write_bytes(content)
+    audit.message("reason", "later")
+    assert not verify(state).intact
+
+
+def test_a_text_that_is_not_unicode_leaves_the_log_intact(state):
+    Audit(state).message("traceback", os.fsdecode(b"caf\xe9.py"))
+    assert verify(state).outside_jobs.texts == {"caf?.py": 1}
+
+
 @pytest.mark.parametrize("zeros", [b"", bytes(9), bytes(9) + b'rest"}\n'])
 @pytest.mark.parametrize("length", [1, 100, -1])
 def test_a_torn_line_is_no_alteration(state, length, zeros):

@@ -92,15 +92,18 @@ class Chain:
         files.sync(path.parent)
         folder.remember(head_path)
 
-    def append(self, event: str, describe: Callable[[str], Fields], key: str = "") -> None:
+    def append(self, event: str, describe: Callable[[str], Fields], key: str = "") -> bool:
         """Add the entry that `describe` makes, given the last line's hash. Follow it with `sync`.
 
         An entry with a `key`, of 32 characters, is left out if the last one with a key had it too.
+        Returns whether the entry was added.
         """
         with self._locked() as descriptor:
-            if key != self._head.key:
-                self._write(descriptor, event, describe(self._head.hash))
-                self._head = self._head._replace(key=key or self._head.key)
+            if key == self._head.key:
+                return False
+            self._write(descriptor, event, describe(self._head.hash))
+            self._head = self._head._replace(key=key or self._head.key)
+            return True
 
     def sync(self, *, fully: bool = False) -> None:
         """Put the lines on the disk, then move the head. `fully` puts that on the disk too."""
@@ -126,11 +129,11 @@ class Chain:
     def _recover(self, descriptor: int) -> None:
         """Find the chain's end, reading only from the head on. Record whatever is wrong there."""
         recorded, rest, self._seen = Head.read(self._head_path), b"", None
-        self._head = recorded or Head()
+        known, self._head = self._head, recorded or Head()
         with self._path.open("rb") as file:
             if not recorded:
                 problem = f"{self._head_path.name} was missing or damaged"
-            elif not _holds(file, recorded):
+            elif not (_holds(file, known) and _holds(file, recorded)):
                 problem = "the log was deleted, cut or changed"
             else:
                 while self._head.is_followed_by(rest := file.readline()):
@@ -148,6 +151,7 @@ class Chain:
         self._seen = _identify(descriptor)
 
     def _write(self, descriptor: int, event: str, fields: Fields, gap: bytes = b"") -> None:
+        """Write a line, after the `gap` that ends a broken one."""
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
         # The salt keeps anyone who holds hashes from testing guesses at the lines.
         entry = {"time": time, "event": event, **fields, "salt": secrets.token_hex(16)}

@@ -31,14 +31,14 @@ class Audit:
 
     def message(self, kind: str, text: str) -> None:
         """Record a text that is about to leave. An empty one is not recorded."""
-        if text:
-            blob = Blob.of([text.encode(errors="replace")])
+        if text := _encodable(text):
+            blob = Blob.of([text.encode()])
             entry = {"run": self._run, "kind": kind, "size": blob.size, "digest": blob.digest}
             self._record("message", entry | {"text": text})
 
     def end(self, failure: str) -> None:
         """Record the job's end. `failure` is empty if the job is done."""
-        self._record("end", {"run": self._run, "failure": failure})
+        self._record("end", {"run": self._run, "failure": _encodable(failure)})
         self._run = ""
 
     @contextmanager
@@ -51,8 +51,13 @@ class Audit:
             recorded.close()
 
     def _record(self, event: str, entry: Fields, key: str = "") -> None:
-        self._chain.append(event, lambda _: entry, key)
-        self._chain.sync(fully=True)
+        if self._chain.append(event, lambda _: entry, key):
+            self._chain.sync(fully=True)
+
+
+def _encodable(text: str) -> str:
+    """A file's name may hold lone surrogates, which JSON readers refuse."""
+    return text.encode(errors="replace").decode()
 
 
 class RecordedUpload:

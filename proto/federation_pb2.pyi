@@ -29,6 +29,8 @@ class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType
     SHARE: _Phase.ValueType  # 1
     MASK: _Phase.ValueType  # 2
     REVEAL: _Phase.ValueType  # 3
+    CONFIRM: _Phase.ValueType  # 4
+    """before REVEAL, if a site pins its peers; only sites that sign are asked"""
 
 class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper): ...
 
@@ -36,6 +38,8 @@ PHASE_UNSPECIFIED: Phase.ValueType  # 0
 SHARE: Phase.ValueType  # 1
 MASK: Phase.ValueType  # 2
 REVEAL: Phase.ValueType  # 3
+CONFIRM: Phase.ValueType  # 4
+"""before REVEAL, if a site pins its peers; only sites that sign are asked"""
 Global___Phase: _TypeAlias = Phase  # noqa: Y015
 
 @_typing.final
@@ -844,6 +848,7 @@ class Update(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     EPSILON_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
+    DEMAND_FIELD_NUMBER: _builtins.int
     TALLY_FIELD_NUMBER: _builtins.int
     AUDIT_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
@@ -886,6 +891,10 @@ class Update(_message.Message):
         """under secure aggregation, in place of the tensors or of the tally's words"""
 
     @_builtins.property
+    def demand(self) -> Global___Demand:
+        """beside the keys"""
+
+    @_builtins.property
     def tally(self) -> Global___Tally: ...
     def __init__(
         self,
@@ -906,12 +915,13 @@ class Update(_message.Message):
         steps: _builtins.int = ...,
         epsilon: _builtins.float = ...,
         keys: Global___Keys | None = ...,
+        demand: Global___Demand | None = ...,
         tally: Global___Tally | None = ...,
         audit: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "round_id", b"round_id", "tally", b"tally"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "keys", b"keys", "round_id", b"round_id", "tally", b"tally"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "defect", b"defect", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "probed_examples", b"probed_examples", "round_id", b"round_id", "scored_examples", b"scored_examples", "state", b"state", "steps", b"steps", "tally", b"tally", "test", b"test", "test_examples", b"test_examples", "train_loss", b"train_loss"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "defect", b"defect", "demand", b"demand", "epsilon", b"epsilon", "examples", b"examples", "first_loss", b"first_loss", "granted", b"granted", "keys", b"keys", "lost_memory", b"lost_memory", "manifest_digest", b"manifest_digest", "probed_examples", b"probed_examples", "round_id", b"round_id", "scored_examples", b"scored_examples", "state", b"state", "steps", b"steps", "tally", b"tally", "test", b"test", "test_examples", b"test_examples", "train_loss", b"train_loss"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -982,6 +992,7 @@ class SecureSumRequest(_message.Message):
     PEERS_FIELD_NUMBER: _builtins.int
     INBOX_FIELD_NUMBER: _builtins.int
     SURVIVORS_FIELD_NUMBER: _builtins.int
+    SIGNATURES_FIELD_NUMBER: _builtins.int
     phase: Global___Phase.ValueType
     @_builtins.property
     def round_id(self) -> Global___RoundId: ...
@@ -995,7 +1006,11 @@ class SecureSumRequest(_message.Message):
 
     @_builtins.property
     def survivors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """REVEAL: open the sum of these"""
+        """CONFIRM: sign these. REVEAL: open their sum"""
+
+    @_builtins.property
+    def signatures(self) -> Global___Shares:
+        """REVEAL: what the survivors answered to CONFIRM"""
 
     def __init__(
         self,
@@ -1005,10 +1020,11 @@ class SecureSumRequest(_message.Message):
         peers: Global___Peers | None = ...,
         inbox: Global___Shares | None = ...,
         survivors: _abc.Iterable[_builtins.int] | None = ...,
+        signatures: Global___Shares | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["inbox", b"inbox", "peers", b"peers", "round_id", b"round_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["inbox", b"inbox", "peers", b"peers", "round_id", b"round_id", "signatures", b"signatures"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inbox", b"inbox", "peers", b"peers", "phase", b"phase", "round_id", b"round_id", "survivors", b"survivors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inbox", b"inbox", "peers", b"peers", "phase", b"phase", "round_id", b"round_id", "signatures", b"signatures", "survivors", b"survivors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1016,7 +1032,9 @@ Global___SecureSumRequest: _TypeAlias = SecureSumRequest  # noqa: Y015
 
 @_typing.final
 class SecureSumAnswer(_message.Message):
-    """In MASK, a `shares` that is empty is followed by the masked tensors."""
+    """In MASK, a `shares` that is empty is followed by the masked tensors. In CONFIRM, it holds the
+    worker's signature, under its own index.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1062,26 +1080,114 @@ class Keys(_message.Message):
     SEALING_FIELD_NUMBER: _builtins.int
     MASK_FIELD_NUMBER: _builtins.int
     COMMITMENT_FIELD_NUMBER: _builtins.int
+    VIEW_FIELD_NUMBER: _builtins.int
+    SIGNER_FIELD_NUMBER: _builtins.int
+    PINS_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
     sealing: _builtins.bytes
     """X25519, for shares"""
     mask: _builtins.bytes
     """X25519, for the masks of pairs"""
     commitment: _builtins.bytes
     """to the seed of the worker's own mask"""
+    signer: _builtins.bytes
+    """its long-term key, Ed25519"""
+    pins: _builtins.bool
+    """it pins its peers, so every signer must confirm the survivors"""
+    signature: _builtins.bytes
+    """of its Peer, without this field"""
+    @_builtins.property
+    def view(self) -> Global___View:
+        """The rest is only from a site that has a signing key."""
+
     def __init__(
         self,
         *,
         sealing: _builtins.bytes = ...,
         mask: _builtins.bytes = ...,
         commitment: _builtins.bytes = ...,
+        view: Global___View | None = ...,
+        signer: _builtins.bytes = ...,
+        pins: _builtins.bool = ...,
+        signature: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commitment", b"commitment", "mask", b"mask", "sealing", b"sealing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commitment", b"commitment", "mask", b"mask", "pins", b"pins", "sealing", b"sealing", "signature", b"signature", "signer", b"signer", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Keys: _TypeAlias = Keys  # noqa: Y015
+
+@_typing.final
+class View(_message.Message):
+    """SHA-256 digests of what a site was given to work from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    FIXED_FIELD_NUMBER: _builtins.int
+    ALGORITHM_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    round: _builtins.bytes
+    task: _builtins.bytes
+    job: _builtins.bytes
+    model: _builtins.bytes
+    """empty where each site scores a model of its own"""
+    fixed: _builtins.bytes
+    """the frozen and the initial personal tensors"""
+    algorithm: _builtins.bytes
+    """its shared tensors, arrays and numbers"""
+    request: _builtins.bytes
+    """the rest of the assignment"""
+    def __init__(
+        self,
+        *,
+        round: _builtins.bytes = ...,
+        task: _builtins.bytes = ...,
+        job: _builtins.bytes = ...,
+        model: _builtins.bytes = ...,
+        fixed: _builtins.bytes = ...,
+        algorithm: _builtins.bytes = ...,
+        request: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "fixed", b"fixed", "job", b"job", "model", b"model", "request", b"request", "round", b"round", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___View: _TypeAlias = View  # noqa: Y015
+
+@_typing.final
+class Demand(_message.Message):
+    """What a site's owner requires of a secure sum, so that the coordinator can set the threshold."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MIN_PEERS_FIELD_NUMBER: _builtins.int
+    PINS_FIELD_NUMBER: _builtins.int
+    min_peers: _builtins.int
+    @_builtins.property
+    def pins(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """the signers that count, its own key among them; if empty, all do"""
+
+    def __init__(
+        self,
+        *,
+        min_peers: _builtins.int = ...,
+        pins: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["min_peers", b"min_peers", "pins", b"pins"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Demand: _TypeAlias = Demand  # noqa: Y015
 
 @_typing.final
 class Peers(_message.Message):

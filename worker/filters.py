@@ -42,6 +42,7 @@ def filters_for(
         withhold_statistics if privacy.is_differential else None,
         validate,
         partial(compress, codec) if codec else None,
+        masking.note_view if masking else None,
         partial(resend, outbox) if outbox and not privacy.per_example else None,
         masking.announce if masking else None,
     ]

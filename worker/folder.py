@@ -10,6 +10,7 @@ class WorkerFolder(StateFolder):
         super().__init__(path, "worker")
         self.identity = path / "identity.json"
         self.new_key = path / "new-key.pem"
+        self.signing_key = path / "signing-key.json"
         self.globals = path / "globals"
         self.update = path / "update"
         self.budget = path / "budget.json"
@@ -23,4 +24,5 @@ class WorkerFolder(StateFolder):
         self.saved = path / "saved"
 
     def irreplaceable(self) -> dict[Path, bool]:
-        return {self.identity: self.globals.exists(), self.budget: False, self.openings: False}
+        optional = self.budget, self.openings, self.signing_key
+        return {self.identity: self.globals.exists()} | dict.fromkeys(optional, False)

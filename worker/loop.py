@@ -12,7 +12,7 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.filters import filters_for
 from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.privacy.policy import Budget, SitePolicy
-from fedstride.worker.privacy.secure_sum import Masking, OpenedSums
+from fedstride.worker.privacy.secure_sum import Masking
 from fedstride.worker.results import write_results
 from fedstride.worker.rpc.channel import DEFAULT_LEASE
 from fedstride.worker.rpc.directives import Directive, Withdrawn
@@ -39,7 +39,7 @@ class Worker:
         self._state, self.link, self._transfers = state, link, transfers
         self._policy, self._budget = policy, Budget(state.budget, policy.per_example)
         self._outbox, self._open_session = Outbox(state.update), open_session
-        self._masking = Masking(transfers.store, OpenedSums(state.openings))
+        self._masking = Masking(transfers.store, state, policy)
         self._session: Session | None = None
 
     def serve(self, *, stay: bool) -> None:
@@ -125,7 +125,9 @@ class Worker:
         _log_verdict(round_id.round, upload.first.update, verdict, time.monotonic() - began)
 
     def _make_update(self, session: Session, directive: Directive) -> Upload:
-        work = self._work(session, directive, directive.assignment)
+        download = partial(self._transfers.download, directive=directive)
+        assignment = self._masking.vet(session, directive.assignment, download)
+        work = self._work(session, directive, assignment)
         if work.assignment.own.share and not self._policy.allows_cross_site:
             work.assignment.own.share = False
             log.warning("the site's own model stays here; --allow-cross-site would let it travel")

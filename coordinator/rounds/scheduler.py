@@ -184,7 +184,7 @@ class Scheduler:
 
     def sum_securely(self, round_: Round) -> Steps[Close | Halt | Retry]:
         secure = self.sum = SecureSum(round_, self.roster, self._job.workers.deadline)
-        for phase in (pb.SHARE, pb.MASK, pb.REVEAL):
+        for phase in secure.phases:
             if phase == pb.REVEAL and round_.trains:  # it may only ever open over these
                 self._state.privacy.survivors = secure.survivors
                 yield Commit(is_between_rounds=False)

@@ -1,24 +1,34 @@
 """The coordinator's side of one attempt at secure aggregation (Bonawitz et al. 2017). No I/O.
 
 It follows a closed Round, whose reports brought public keys in place of tensors or tallies. Its
-three phases each ask those who answered the one before: SHARE their secrets, send the MASKed
-numbers, and REVEAL the shares that cancel the masks. Below the threshold the attempt is given up,
-and nothing opens.
+phases each ask those who answered the one before: SHARE their secrets, send the MASKed numbers,
+CONFIRM the survivors if a site pins its peers, and REVEAL the shares that cancel the masks. Below
+the threshold the attempt is given up, and nothing opens.
 """
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 from fedstride.common import limits
 from fedstride.common.logs import listing, log
-from fedstride.common.privacy import masks, shamir
+from fedstride.common.privacy import demands, masks, shamir
 from fedstride.common.privacy.masks import KEY_BYTES, Mask, weight
 from fedstride.coordinator.rounds.roster import Roster
 from fedstride.coordinator.rounds.round import Close, Halt, Retry, Round, Wait
 from fedstride.proto import federation_pb2 as pb
 
-_WANTED = {pb.SHARE: "key shares", pb.MASK: "masked updates", pb.REVEAL: "unmasking shares"}
-_SHARE_SIZES = {pb.SHARE: 2 * shamir.SHARE_BYTES + 16, pb.REVEAL: shamir.SHARE_BYTES}
+_WANTED = {
+    pb.SHARE: "key shares",
+    pb.MASK: "masked updates",
+    pb.CONFIRM: "confirmations",
+    pb.REVEAL: "unmasking shares",
+}
+_SHARE_SIZES = {
+    pb.SHARE: 2 * shamir.SHARE_BYTES + 16,
+    pb.CONFIRM: 64,
+    pb.REVEAL: shamir.SHARE_BYTES,
+}
 
 
 class SecureSum:
@@ -32,6 +42,9 @@ class SecureSum:
         }
         empty = len(round_.accepted) - len(updates)
         self.threshold = _threshold(round_, empty, len(roster.members))
+        self._demanded_by = ""
+        """The site whose demand takes more updates than the round has, if any does."""
+        self._meet_demands(updates, round_.quorum - empty)
         self._quorum = max(self.threshold, round_.quorum - empty)
         self._missing = max(0, self.threshold - len(updates))
         """How many more updates the round should have had before it closed."""
@@ -43,6 +56,24 @@ class SecureSum:
         self._refusals: dict[str, str] = {}
         self._was_absent: set[str] = set()
         self._is_open = False
+
+    def _meet_demands(self, updates: Mapping[str, pb.Update], quorum: int) -> None:
+        """Raise the threshold to what the sites' owners require, as far as these peers allow."""
+        peers, round_ = list(self.peers.values()), self.round
+        wanted = {name: demands.least_threshold(peers, x.demand) for name, x in updates.items()}
+        met = [each for each in wanted.values() if each <= len(peers)]
+        self.threshold = max([self.threshold, *met])
+        # The other sites will refuse. If the sum needs them, wait for the workers that may help.
+        most = len(peers) + len(round_.unanswered)
+        within_reach = [(each, name) for name, each in wanted.items() if len(peers) < each <= most]
+        if within_reach and round_.trains and len(met) < max(self.threshold, quorum):
+            needed, self._demanded_by = min(within_reach)
+            self.threshold = max(self.threshold, needed)
+
+    @property
+    def phases(self) -> list[pb.Phase.ValueType]:
+        is_pinned = any(peer.keys.pins for peer in self.peers.values())
+        return [pb.SHARE, pb.MASK, *[pb.CONFIRM] * is_pinned, pb.REVEAL]
 
     @property
     def survivors(self) -> list[str]:
@@ -58,7 +89,10 @@ class SecureSum:
         if self.phase:
             self._asked = dict.fromkeys(self._answers[self.phase])
         self.phase, self._since, self._is_open = phase, now, True
-        return list(self._asked)
+        if phase == pb.CONFIRM:  # a site with no key has nothing to add, and may be too old to ask
+            keyless = (name for name in self._asked if not self.peers[name].keys.signer)
+            self._answers[phase] = {name: pb.Shares() for name in keyless}
+        return self.unanswered
 
     def wants(self, name: str) -> bool:
         is_awaited = name not in self._answers[self.phase] and name not in self._dropped
@@ -74,12 +108,19 @@ class SecureSum:
                 question.inbox.shares[self.peers[sender].index] = sealed.shares[index]
         else:
             question.survivors.extend(self.peers[each].index for each in self.survivors)
+            for signed in self._answers[pb.CONFIRM].values() if self.phase == pb.REVEAL else ():
+                question.signatures.MergeFrom(signed)
         return question
 
     def take(self, name: str, reply: pb.SecureSumAnswer) -> None:
         """Record an answer. In the MASK phase, call it once the update is spooled."""
         assert self.wants(name) and reply.phase == self.phase
-        subjects = {pb.SHARE: [*self.peers], pb.MASK: [], pb.REVEAL: [*self._answers[pb.SHARE]]}
+        subjects = {
+            pb.SHARE: [*self.peers],
+            pb.MASK: [],
+            pb.CONFIRM: [name],
+            pb.REVEAL: [*self._answers[pb.SHARE]],
+        }
         expected = {
             self.peers[each].index: _SHARE_SIZES[self.phase] for each in subjects[self.phase]
         }
@@ -99,7 +140,8 @@ class SecureSum:
         """Drop the absent and the late, then decide. Close means that the phase is over."""
         if self._missing:
             return self._without_enough(now)
-        least = self.threshold if self.phase == pb.REVEAL else self._quorum
+        has_updates = self.phase in (pb.CONFIRM, pb.REVEAL)
+        least = self.threshold if has_updates else self._quorum
         lacks = least - len(self._answers[self.phase])
         # As in a plain round, the deadline binds only once there are enough without the late.
         is_late = lacks <= 0 and now - self._since > (self._deadline or math.inf)
@@ -117,7 +159,7 @@ class SecureSum:
             return Close()
         # Another attempt would meet the same refusals.
         is_hopeless = len(self.peers) - len(self._refusals) < least
-        if masks.OPENED in self._refusals.values() and (is_hopeless or self.phase == pb.REVEAL):
+        if masks.OPENED in self._refusals.values() and (is_hopeless or has_updates):
             self._answers[self.phase].clear()  # nobody is asked again, and `open` forgoes the sum
             return Close()
         lost = listing([f"{name} ({why})" for name, why in sorted(self._dropped.items())], most=3)
@@ -128,6 +170,7 @@ class SecureSum:
         """Decide on a round that has its quorum, but too few updates to withstand colluders."""
         round_, others = self.round, self.round.unanswered
         needs = f"{round_} needs {self.threshold} updates for its secure sum"
+        needs += f", as {self._demanded_by} requires" if self._demanded_by else ""
         if not round_.trains:
             return Halt(f"{round_} needs the tallies of {self.threshold} sites for its secure sum")
         if len(others) < self._missing:

@@ -13,8 +13,8 @@ from fedstride.common.storage import files
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.status import read_status
 from fedstride.worker.folder import WorkerFolder
+from fedstride.worker.privacy.opened_sums import OpenedSums
 from fedstride.worker.privacy.policy import Budget
-from fedstride.worker.privacy.secure_sum import OpenedSums
 from tests.support import points
 from tests.support.faults import die
 from tests.support.federation import Federation

@@ -62,8 +62,13 @@ class Bench:
 
     def serve(self, *script, stay=False, policy=NO_POLICY):
         """Until the worker returns, or has taken all of the script."""
+        self.worker = Worker(self.state, self, self, self._open_session, policy)
+        return self.go_on(*script, stay=stay)
+
+    def go_on(self, *script, stay=False):
+        """In the same life."""
         self.script = [x if isinstance(x, Directive) else self.directive(x) for x in script]
-        Worker(self.state, self, self, self._open_session, policy).serve(stay=stay)
+        self.worker.serve(stay=stay)
         return self
 
     def weights(self):

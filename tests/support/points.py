@@ -21,8 +21,8 @@ from fedstride.coordinator.run.store import RunStore
 from fedstride.proto import federation_pb2 as pb
 from fedstride.simulator.site_runner import SiteRunner, SiteWork
 from fedstride.worker.privacy.masking import Masker
+from fedstride.worker.privacy.opened_sums import OpenedSums
 from fedstride.worker.privacy.policy import Budget
-from fedstride.worker.privacy.secure_sum import OpenedSums
 from fedstride.worker.rpc import identity, transfers
 from fedstride.worker.rpc.directives import Directive
 from fedstride.worker.rpc.link import Link

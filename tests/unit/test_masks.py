@@ -18,14 +18,14 @@ from fedstride.coordinator.rounds.round import Close, Draw, Halt, Retry, Round, 
 from fedstride.coordinator.rounds.secure_sum import SecureSum
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.privacy.masking import Masker, Unsafe
-from fedstride.worker.privacy.secure_sum import OpenedSums
+from fedstride.worker.privacy.opened_sums import OpenedSums
 
 
 class Attempt:
     """Worker i's update is the words (i, 2i, ...)."""
 
-    def __init__(self, count, absent=0, empty=0, draw=None, **rules):
-        """The last workers are absent, and those before them have no examples."""
+    def __init__(self, count, absent=0, empty=0, draw=None, min_peers=0, **rules):
+        """The last workers are absent, and those before them have no examples. 0 demands."""
         self.roster = Roster(30)
         self.workers = {i: Masker(i, 1) for i in range(count - absent - empty)}
         for index in range(count):
@@ -37,7 +37,8 @@ class Attempt:
         self.round.advance(0)
         for name in sorted(self.round.unanswered, key=int):
             if worker := self.workers.get(int(name)):
-                self.round.accept(name, pb.Update(examples=1, keys=worker.keys))
+                demand = pb.Demand(min_peers=min_peers * (name == "0"))
+                self.round.accept(name, pb.Update(examples=1, keys=worker.keys, demand=demand))
             elif int(name) < count - absent:
                 self.round.accept(name, pb.Update())
         self.sum, self.total = SecureSum(self.round, self.roster, None), np.zeros(5, np.uint32)
@@ -99,6 +100,8 @@ def test_a_hundred_workers_of_which_49_drop_out():
         (20, {"absent": 9, "quorum": 2}, 11),
         (20, {"absent": 9, "draw": Draw([str(i) for i in range(11)], 11)}, 11),  # after a restart
         (20, {"empty": 17}, 2),
+        (20, {"min_peers": 18}, 18),
+        (20, {"min_peers": 21}, 11),  # that site will refuse, and the others do without it
         (20, {"quorum": 20}, 11),
         (60, {"absent": 40, "per_round": 10}, 6),  # a replacement takes an absent worker's place
     ],
@@ -116,6 +119,13 @@ def test_nothing_is_shared_among_half_of_a_round_until_another_worker_is_back():
     assert attempt.sum.begin(pb.SHARE, 0) == []
     assert isinstance(attempt.sum.advance(0), Wait)
     attempt.roster.hear("3", 1)
+    assert isinstance(attempt.sum.advance(1), Retry)
+
+
+def test_a_sum_waits_for_the_peers_that_a_site_requires_if_it_cannot_do_without_that_site():
+    attempt = Attempt(3, absent=1, min_peers=3)
+    assert "3 updates for its secure sum, as 0 requires" in attempt.phase(pb.SHARE).reason
+    attempt.roster.hear("2", 1)
     assert isinstance(attempt.sum.advance(1), Retry)
 
 

@@ -23,9 +23,15 @@ class SitePolicy:
     """The limit on all jobs of this state folder together."""
     allows_cross_site: bool = False
     """Whether the model that the site trains alone may travel to the others."""
+    pins: frozenset[bytes] = frozenset()
+    """The signing keys of the only sites that count as its peers in a secure sum."""
+    min_peers: int = 0
+    """The fewest sites in a secure sum, itself included."""
 
     def check(self, offered: Privacy) -> None:
-        if self.secure_aggregation and not offered.secure_aggregation:
+        if (
+            self.secure_aggregation or self.pins or self.min_peers
+        ) and not offered.secure_aggregation:
             raise SharedError(
                 "This site requires secure aggregation, and the job does not set "
                 "privacy.secure_aggregation = true."

@@ -1,82 +1,50 @@
-"""Takes a worker's update through a secure sum, and records the sums that it helps to open."""
+"""Takes a worker's update or tally through a secure sum."""
 
-import hashlib
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from fedstride.common.logs import log
 from fedstride.common.privacy import masks
-from fedstride.common.privacy.masks import OPENED, Mask, weight
+from fedstride.common.privacy.masks import Mask, weight
 from fedstride.common.scoring.tally import Tally
-from fedstride.common.storage import files, folder
 from fedstride.common.storage.blobs import Blob, Bytes, map_file
 from fedstride.common.tensors.deltas import lengths, shares
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.privacy.masking import Masker, Unsafe
+from fedstride.worker.privacy.opened_sums import OpenedSums, subjects_of
+from fedstride.worker.privacy.peers import PeerChecks
+from fedstride.worker.privacy.policy import SitePolicy
+from fedstride.worker.privacy.signing import SigningKey
+from fedstride.worker.privacy.views import AgreedFiles, Views, scores_own_model
 from fedstride.worker.storage.outbox import Payload, Upload
 from fedstride.worker.storage.store import GlobalStore
-from fedstride.worker.training.session import Make, Work
+from fedstride.worker.training.session import Make, Session, Work
 
-_SIZE = 16  # bytes of a subject's hash, and then of its survivors'
 _ROUNDING = 1e-3  # of a move's length: updates that are closer count as the same
 
 
-class OpenedSums:
-    """Lets no sum be opened twice, since two over different workers would differ by an update."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def check(self, subjects: Iterable[str], survivors: set[int]) -> None:
-        """Raises if one of the `subjects` was opened over other survivors."""
-        records, value = self._read(), _hash(str(sorted(survivors)))
-        if any(key in records and key + value not in records for key in map(_hash, subjects)):
-            raise Unsafe(OPENED)
-
-    def record(self, subjects: Sequence[str], survivors: set[int]) -> None:
-        """`check`, and then note the opening durably."""
-        self.check(subjects, survivors)
-        records, value = self._read(), _hash(str(sorted(survivors)))
-        with files.open_private(self._path, "ab") as file:
-            file.truncate(len(records))
-            file.writelines(key + value for key in map(_hash, subjects) if key not in records)
-            file.flush()
-            os.fsync(file.fileno())
-        if not records:
-            files.sync(self._path.parent)
-        folder.remember(self._path, self._path.read_bytes())
-
-    def is_of_another_run(self, round_id: pb.RoundId, start: Path, payload: Payload) -> bool:
-        """Whether this very update was in a sum that only other runs have opened."""
-        *_, in_run, anywhere = map(_hash, subjects_of(round_id, start, payload))
-        return anywhere in (records := self._read()) and in_run not in records
-
-    def _read(self) -> bytes:
-        folder.refuse_loss(self._path)
-        records = self._path.read_bytes() if self._path.exists() else b""
-        return records[: len(records) // (2 * _SIZE) * (2 * _SIZE)]  # a crash may tear the last
-
-
-def subjects_of(round_id: pb.RoundId, start: Path, payload: Payload) -> list[str]:
-    """What a sum opens: the round; its global, to which a rollback could return; and the update."""
-    run, beginning = round_id.run, f"{round_id.round} {start.name}"
-    update = f"{beginning} {Blob.of(payload.tensors).digest}"
-    round_ = f"{run} {round_id.lineage} {round_id.round}"
-    return [round_, f"{run} {beginning}", f"{run} {update}", update]
-
-
-def _hash(text: str) -> bytes:
-    return hashlib.sha256(text.encode()).digest()[:_SIZE]
-
-
 class Masking:
-    """The two update filters of secure aggregation, and the answers to its later phases."""
+    """The update filters of secure aggregation, and the answers to its later phases."""
 
-    def __init__(self, store: GlobalStore, openings: OpenedSums) -> None:
-        self._store, self._openings = store, openings
+    def __init__(self, store: GlobalStore, state: WorkerFolder, policy: SitePolicy) -> None:
+        self._store, self._openings = store, OpenedSums(state.openings)
+        self._checks = PeerChecks(SigningKey.read(state), policy)
+        self._views, self._agreed = Views(store), AgreedFiles(store) if policy.pins else None
         self._masked: MaskedUpdate | None = None
+
+    def vet(
+        self, session: Session, assignment: pb.Assignment, download: Callable[[Blob], Path]
+    ) -> pb.Assignment:
+        """The assignment, with no file that the site's pinned peers would not have agreed to."""
+        initial = Blob.if_named(assignment.initial_personal)
+        if initial and self._checks.signs and session.fixed_point:
+            download(initial)  # for its digest, even if the site has personal tensors by now
+        if not self._agreed or scores_own_model(session, assignment):
+            return assignment
+        return self._agreed.restrict(assignment)
 
     def reseed(self, work: Work, make: Make) -> Payload:
         """Train again by other draws if another run opened this update, so it can join any sum."""
@@ -92,23 +60,31 @@ class Masking:
         apart = lengths(work.session.packing, first, again.tensors)["trainable"]
         return again if apart > _ROUNDING * work.length(opened) else opened
 
+    def note_view(self, work: Work, make: Make) -> Payload:
+        """Note in the report what it was made from, so that one which is resent still says so."""
+        payload = make()
+        is_masked = payload.tensors or (payload.update.tally.layout and not work.assignment.train)
+        if self._checks.signs and is_masked and not payload.update.keys.HasField("view"):
+            payload.update.keys.view.CopyFrom(self._views.of(work))
+        return payload
+
     def announce(self, work: Work, make: Make) -> Payload:
         """Hold the tensors or the tally back, and report public keys in their place."""
         masked, round_id = self._masked, work.assignment.round_id
         if not masked or masked.is_used or masked.round_id != round_id:
             self.forget()
-            payload = make()
+            payload = self.note_view(work, make)  # one may be saved from before it had a key
             if work.assignment.train:  # no tally may leave beside an update, where nothing masks it
                 payload.update.ClearField("tally")
             if not (payload.tensors or payload.update.tally.layout):
                 return payload
             start = self._store.path(Blob.from_proto(work.assignment.start))
-            masked = self._masked = MaskedUpdate(payload, start, work)
+            masked = self._masked = MaskedUpdate(payload, start, work, self._checks)
         return masked.announcement()
 
     def answer(self, question: pb.SecureSumRequest) -> Upload:
         if self._masked and self._masked.can_answer(question):
-            return self._masked.answer(question, self._openings)
+            return self._masked.answer(question, self._openings, self._agreed)
         lost = pb.SecureSumAnswer(round_id=question.round_id, phase=question.phase, restarted=True)
         return Upload(pb.UploadPart(secure_sum_answer=lost))
 
@@ -119,10 +95,11 @@ class Masking:
 class MaskedUpdate:
     """One update or tally, with the secrets of one attempt at its sum."""
 
-    def __init__(self, payload: Payload, start: Path, work: Work) -> None:
+    def __init__(self, payload: Payload, start: Path, work: Work, checks: PeerChecks) -> None:
         session, self.round_id = work.session, work.assignment.round_id
         assert session.fixed_point
         self._report, self._index = payload.update, session.run_info.site.index
+        self._trained_from, self._demand = start if payload.tensors else None, checks.demand
         self._encode: Callable[[float, Sequence[Mask]], Iterator[Bytes]]
         if payload.tensors:
             encode = session.fixed_point.encode
@@ -133,7 +110,7 @@ class MaskedUpdate:
             # Whatever the bins, since finer ones add up to coarser ones.
             model = f"{start.name} {work.assignment.personal.digest}"
             self._subjects = [f"{self.round_id.run} tally {model}"]
-        self._masker = Masker(self._index, weight(payload.update))
+        self._masker = Masker(self._index, weight(self._report), checks, self._report.keys.view)
 
     @property
     def is_used(self) -> bool:
@@ -141,8 +118,9 @@ class MaskedUpdate:
         return self._masker.peers is not None
 
     def announcement(self) -> Payload:
-        update = pb.Update(keys=self._masker.keys)
+        update = pb.Update(demand=self._demand if self._demand.ByteSize() else None)
         update.MergeFrom(self._report)
+        update.keys.CopyFrom(self._masker.keys)
         if update.tally.words:
             update.tally.ClearField("words")
         return Payload(update, [])
@@ -152,23 +130,32 @@ class MaskedUpdate:
         is_listed = any(peer.keys == self._masker.keys for peer in question.peers.peers)
         return question.round_id == self.round_id and (is_listed or self.is_used)
 
-    def answer(self, question: pb.SecureSumRequest, openings: OpenedSums) -> Upload:
+    def answer(
+        self, question: pb.SecureSumRequest, openings: OpenedSums, agreed: AgreedFiles | None
+    ) -> Upload:
         reply, tensors = pb.SecureSumAnswer(round_id=self.round_id, phase=question.phase), None
+        masker, survivors = self._masker, set(question.survivors)
         try:
             if question.phase == pb.SHARE:
-                reply.shares.CopyFrom(self._masker.share(question.peers))
+                reply.shares.CopyFrom(masker.share(question.peers))
             elif question.phase == pb.MASK:
                 # Once it is sent, the others can open the sum without this worker's consent.
-                openings.check(self._subjects, set(question.inbox.shares))
-                own_masks = self._masker.masks(question.inbox)
+                senders = set(question.inbox.shares)
+                openings.check(self._subjects, senders, masker.signers(senders))
+                own_masks = masker.masks(question.inbox)
+                if agreed and self._trained_from:
+                    agreed.mark(self._report, self.round_id.round, self._trained_from)
                 reply.shares.SetInParent()
                 tensors = _Regenerated(partial(self._encode, self._share(), own_masks))
+            elif question.phase == pb.CONFIRM:
+                reply.shares.CopyFrom(masker.confirm(survivors))
             else:
-                revealed = self._masker.reveal(set(question.survivors))
-                openings.record(self._subjects, set(question.survivors))
+                revealed = masker.reveal(survivors, question.signatures.shares)
+                openings.record(self._subjects, survivors, masker.signers(survivors))
                 reply.shares.CopyFrom(revealed)
         except Unsafe as refusal:
             reply.refusal = str(refusal)
+            log.warning("round %d: this site refuses the sum: %s", self.round_id.round, refusal)
         return Upload(pb.UploadPart(secure_sum_answer=reply), tensors or ())
 
     def _share(self) -> float:

@@ -48,7 +48,8 @@ class Ranking:
             (self.negatives, negatives, outranking),
         ):
             squares = self.total(counts * (placements - values[self.column]) ** 2)
-            variances += squares / totals / np.maximum(totals - 1, 1)
+            # One more row, of the widest spread, since a class with few rows shows too little.
+            variances += (squares + values * (1 - values)) / totals**2
         return self._mean("auroc", values, variances, np.minimum(positives, negatives), 0.5)
 
     def average_precision(self) -> Estimate:

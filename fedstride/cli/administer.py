@@ -38,7 +38,9 @@ def status(state: CoordinatorFolder, as_json: bool, watch: bool) -> None:
 @click.command()
 @click.argument("folders", metavar="DIR...", type=options.PATH, nargs=-1, required=True)
 @options.out
-@options.option("--metric", metavar="NAME", help="Lead with it.  [default: accuracy, or else loss]")
+@options.option(
+    "--metric", metavar="NAME", help="Lead with it.  [default: a pooled score, accuracy or loss]"
+)
 def report(folders: tuple[Path, ...], out: Path, metric: str | None) -> None:
     """Write one HTML page about the runs in these state folders."""
     from fedstride.report.page import write_report

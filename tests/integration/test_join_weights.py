@@ -122,8 +122,8 @@ def test_run_and_simulate_say_why_they_cannot(fed):
 
 def test_a_bad_job_or_file_is_named(fed):
     weights_job(fed, Point(), 1, save=lambda model, path: torch.save(model.state_dict(), path))
-    with pytest.raises(FedstrideError, match="set one of task and weights"):
-        read_job(fed.folder / "job.toml", ["task=task.py:T"])
+    with pytest.raises(FedstrideError, match="task is required"):
+        read_job(fed.folder / "job.toml", ["weights=default"])
     with pytest.raises(FedstrideError, match=r"initial\.safetensors is not a safetensors file"):
         WeightsFile(fed.folder / "initial.safetensors")
     with pytest.raises(FedstrideError, match="absent does not exist"):

@@ -69,7 +69,7 @@ def test_only_adapters_travel_but_for_one_base_to_the_site_that_lacks_it(tuned):
     up, down = 2 * (ADAPTERS + SKETCH_UP), 2 * (ADAPTERS + SKETCH_DOWN)
     assert traffic == [(up, 2 * ADAPTERS + BASE), (up, down)]
     same, different = (tuned.state / "workers" / name for name in ("site-0", "site-1"))
-    moments = max(sizes(same))  # Adam's two, which it keeps after each round
+    moments = max(sizes(same / "globals"))  # Adam's two, which it keeps after each round
     assert 2 * ADAPTERS < moments < 2 * ADAPTERS + 20_000
     kept = [SKETCH_DOWN] + [ADAPTERS] * 3 + [moments] * 2  # the result, the last global, its anchor
     assert sizes(same / "globals") == kept

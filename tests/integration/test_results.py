@@ -33,7 +33,9 @@ def test_the_scores_are_the_published_models_after_an_early_stop(fed, command):
     loss = pytest.approx(sum((i + 1) * reference.loss(w, i) for i in range(4)) / 10)
     sites, last = [f"site-{i}" for i in range(4)], fed.lines()[-1]
     expected = {"round": last["round"], "sites": sites, "test": {"loss": loss}, "holdout": {}}
-    assert json.loads((fed.state / "scores.json").read_text()) == expected
+    final = json.loads((fed.state / "scores.json").read_text())
+    assert {key: final[key] for key in expected} == expected
+    assert final["by_site"]["site-3"]["test"]["loss"] == pytest.approx(reference.loss(w, 3))
     assert last["round"] < 50 and last["test"]["loss"] == loss and last["test"]["loss"] <= 19
 
 
@@ -142,7 +144,7 @@ def time_first(examples):
 def test_a_batch_weighs_its_examples_and_a_nan_batch_nothing(kind):
     loader = DataLoader(kind([1.0, 1.0, torch.nan, 5.0, 7.0]), 2, collate_fn=time_first)
     scores = evaluate(Values(), nn.Identity(), Batches(loader, 32, CPU).counted())
-    assert scores == ({"count": 1, "mean": (1 + 1 + 7) / 3}, 5, {"mean": 3})
+    assert scores == ({"count": 1, "mean": (1 + 1 + 7) / 3}, 5, {"mean": 3}, None)
 
 
 def test_a_nan_loss_is_left_out_with_its_examples():

@@ -8,11 +8,15 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import NoReturn
 
 log = logging.getLogger("fedstride")
 """A record's `extra={"fields": {...}}` become keys of its object in JSON logs."""
+
+job_name = ContextVar("job_name", default="")
+"""The job that a standing coordinator's lines are about."""
 
 _LONGEST_LINE = 1 << 16  # characters of others' output in one object
 _json_descriptor: int | None = None  # which forked children inherit
@@ -32,6 +36,7 @@ def listing(names: list[str] | tuple[str, ...], most: int = 8) -> str:
 
 class _TextLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        record.job = f"{name}: " if (name := job_name.get()) else ""
         try:
             # Looked up each time, since a live display takes over sys.stderr.
             sys.stderr.write(plain(self.format(record)) + "\n")
@@ -55,7 +60,8 @@ def start_logging(speaker: str = "", level: int = logging.INFO) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its failures in our own words
     handler = _TextLines() if _json_descriptor is None else _JsonLines(_json_descriptor, speaker)
     prefix = f"{speaker}: " if speaker else ""
-    handler.setFormatter(logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%Y-%m-%d %H:%M:%S"))
+    form = f"%(asctime)s {prefix.replace('%', '%%')}%(job)s%(message)s"
+    handler.setFormatter(logging.Formatter(form, "%Y-%m-%d %H:%M:%S"))
     log.handlers = [handler]
     log.propagate = False
     log.setLevel(level)
@@ -69,7 +75,8 @@ class _JsonLines(logging.Handler):
         self._descriptor, self._who = descriptor, {"process": speaker} if speaker else {}
 
     def emit(self, record: logging.LogRecord) -> None:
-        fields = self._who | getattr(record, "fields", {})
+        job = {"job": name} if (name := job_name.get()) else {}
+        fields = self._who | job | getattr(record, "fields", {})
         _write(self._descriptor, record.levelname.lower(), record.getMessage(), **fields)
 
 

@@ -54,6 +54,14 @@ def end_children() -> None:
         child.join()
 
 
+def describe_exit(status: int | None) -> str:
+    """Completes "the process ..." for a child's exit code."""
+    if status is None or status >= 0:
+        return f"exited with status {status}"
+    cause = ", as when memory runs out" if status == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-status).name}{cause}"
+
+
 def _reset() -> None:
     _callbacks.clear()
     signal.set_wakeup_fd(-1)

@@ -24,16 +24,43 @@ class CoordinatorFolder(StateFolder):
         self.saved = path / "saved"
         self.status = path / "status.json"
         self.simulated = path / "simulated"
+        self.jobs = path / "jobs.json"
+
+    @property
+    def runs(self) -> Path:
+        """A standing coordinator's jobs each have a state folder in here."""
+        return self.path / "runs"
+
+    @property
+    def snapshot(self) -> Path:
+        """The files of a submitted job."""
+        return self.path / "job"
+
+    @property
+    def federation(self) -> CoordinatorFolder:
+        """The folder that holds its authority and sites: its standing coordinator's, or itself."""
+        above = CoordinatorFolder((path := self.path.resolve()).parent.parent)
+        is_submitted = path.parent == above.runs and above.jobs.exists() and self.snapshot.exists()
+        return above if is_submitted else self
+
+    def run_folder(self, name: str) -> CoordinatorFolder:
+        return CoordinatorFolder(self.runs / name)
 
     def irreplaceable(self) -> dict[Path, bool]:
         has_served = self.address.exists() and not self.simulated.exists()
-        return {self.authority: has_served, self.sites: has_served and self._has_rounds()}
+        has_sites = has_served and self._has_rounds()
+        return {self.authority: has_served, self.sites: has_sites, self.jobs: False}
 
     def _has_rounds(self) -> bool:
         return self.metrics.exists() and self.metrics.stat().st_size > 0
 
     def claim(self, *, simulated: bool) -> None:
         """Real workers keep their own anchors and a simulation keeps them here, so never both."""
+        if self.jobs.exists() or self.federation is not self:
+            raise FedstrideError(
+                f"{self.path} belongs to a standing coordinator. Use `fedstride submit`, or "
+                "another --state folder."
+            )
         if not (self.progress.exists() or self._has_rounds()):
             self.simulated.unlink(missing_ok=True)
             if simulated:

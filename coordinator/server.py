@@ -1,25 +1,32 @@
-"""Puts a coordinator together, and serves its job to the end."""
+"""Puts a coordinator together, and serves one job to its end, or a queue of them for good."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedstride.common import allocator
-from fedstride.common.errors import describe
-from fedstride.common.job.schema import Job
+from fedstride.common.job.schema import Job, Workers
 from fedstride.common.logs import log
 from fedstride.common.transport.address import Address, Endpoint
+from fedstride.coordinator.connections import Connections
 from fedstride.coordinator.folder import CoordinatorFolder
-from fedstride.coordinator.loop import Loop, StatusWriter
+from fedstride.coordinator.loop import Loop
 from fedstride.coordinator.membership import invitations
 from fedstride.coordinator.membership.authority import Authority
 from fedstride.coordinator.membership.sites import Sites
 from fedstride.coordinator.rpc import identity_check, service
 from fedstride.coordinator.rpc.websocket import WebSocketServer
 from fedstride.coordinator.run.executor import Executor
-from fedstride.coordinator.status import Status
+from fedstride.coordinator.run.job_code import JobCode
+from fedstride.coordinator.standing import job_process
+from fedstride.coordinator.standing.dispatcher import Dispatcher, Watching
+from fedstride.coordinator.standing.queue import Queue
+from fedstride.coordinator.status_writer import Watch, drive_and_report
+
+_THREADS = 256  # each running job may hold one for as long as its own code takes
 
 
 @dataclass(frozen=True)
@@ -36,58 +43,75 @@ class Host:
 
 
 def serve(
-    job: Job,
-    folder: Path,
-    state: CoordinatorFolder,
-    host: Host,
-    watch: Callable[[Status], None] = lambda status: None,
+    job: Job, folder: Path, state: CoordinatorFolder, host: Host, watch: Watch = lambda status: None
 ) -> None:
     """Serves the job, whose files are in `folder`. `watch` is first called once it listens."""
-    allocator.reuse_freed_buffers()
-    allocator.share_heaps()
+
+    async def run() -> None:
+        async with _listening(state, host, job.workers.lease) as (connections, start):
+            # A task imports torch, which takes seconds; `invite` works from here on.
+            code = JobCode(job, folder, state, host.device, host.threads)
+            connections.add(loop := Loop(Executor(job, state, code), connections))
+            await drive_and_report(loop, watch, start())
+
+    _tune_allocator()
     state.create()
     with state.locked():
         state.claim(simulated=False)
-        asyncio.run(_serve(job, folder, state, host, watch))
+        asyncio.run(run())
+    log.info("done: the model is %s", state.model)
 
 
-async def _serve(
-    job: Job, folder: Path, state: CoordinatorFolder, host: Host, watch: Callable[[Status], None]
-) -> None:
+def serve_queue(state: CoordinatorFolder, host: Host, watching: Watching) -> None:
+    """Serves the jobs that are submitted to this folder, until the process is stopped."""
+
+    async def run() -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        async with _listening(state, host, Workers(count=1).lease) as (connections, start):
+            await start()
+            await Dispatcher(state, connections, host.device, host.threads, watching).run_forever()
+
+    _tune_allocator()
+    Queue.create(state := CoordinatorFolder(state.path.absolute()))
+    with state.locked():
+        job_process.start_server()
+        asyncio.run(run())
+
+
+def _tune_allocator() -> None:
+    allocator.reuse_freed_buffers()
+    allocator.share_heaps()
+
+
+@asynccontextmanager
+async def _listening(
+    state: CoordinatorFolder, host: Host, lease: float
+) -> AsyncIterator[tuple[Connections, Callable[[], Awaitable[None]]]]:
+    """Binds the ports. Yields the connections, and what starts to take calls."""
     authority = invitations.open_authority(state, host.authority)
     earlier = invitations.recorded_address(state)
     server, bound = service.listen_for_workers(
-        host.listen, authority, job.workers.lease, earlier.port if earlier else None
+        host.listen, authority, lease, earlier.port if earlier else None
     )
     servers = [server, service.listen_for_health_checks(host.health)] if host.health else [server]
     tunnel = WebSocketServer(host.websocket, bound) if host.websocket else None
     advertised = invitations.announce(state, bound, host.advertise)
-
-    # A task imports torch, which takes seconds; `invite` works from here on.
-    loop = Loop(Executor(job, folder, state, host.device, host.threads), Sites(state))
-    status_writer = StatusWriter(loop, watch)
-    server.add_generic_rpc_handlers([service.Service(loop, authority).handler()])
-    server.add_generic_rpc_handlers([identity_check.handler(loop.auth)])
-    # Started first, so that a resumed round is open before any worker asks for it.
-    driving = asyncio.create_task(loop.drive())
+    connections = Connections(Sites(state))
+    server.add_generic_rpc_handlers([service.Service(connections, authority).handler()])
+    server.add_generic_rpc_handlers([identity_check.handler(connections.auth)])
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(_let_calls_end)
-        if tunnel:  # first, so that it stops last
-            await tunnel.start()
-            stack.push_async_callback(tunnel.stop, grace=0.5)
-        for each in servers:
-            await each.start()
-            stack.push_async_callback(each.stop, grace=0.5)
-        log.info("listening on %s; workers reach it at %s", bound, advertised)
-        reporting = asyncio.create_task(status_writer.report_forever())
-        await asyncio.wait([driving])
-        reporting.cancel()
-        await asyncio.wait([reporting])
-        with suppress(OSError):  # the failure may be of this very disk
-            failure = driving.exception()
-            await status_writer.report(describe(failure) if failure else "")
-    driving.result()
-    log.info("done: the model is %s", state.model)
+
+        async def start() -> None:
+            stack.push_async_callback(_let_calls_end)
+            if tunnel:  # first, so that it stops last
+                await tunnel.start()
+                stack.push_async_callback(tunnel.stop, grace=0.5)
+            for each in servers:
+                await each.start()
+                stack.push_async_callback(each.stop, grace=0.5)
+            log.info("listening on %s; workers reach it at %s", bound, advertised)
+
+        yield connections, start
 
 
 async def _let_calls_end() -> None:

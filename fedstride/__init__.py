@@ -9,6 +9,7 @@ from fedstride.common.site import Site
 if TYPE_CHECKING:
     from fedstride import partition
     from fedstride.api.calls import run, simulate
+    from fedstride.api.standing import cancel, invite, jobs, serve, submit
     from fedstride.common.algorithm import Algorithm
     from fedstride.common.errors import FedstrideError
     from fedstride.common.training.task import Task
@@ -22,11 +23,16 @@ __all__ = [
     "FedstrideError",
     "Site",
     "Task",
+    "cancel",
+    "invite",
+    "jobs",
     "join",
     "partition",
     "run",
     "save_weights",
+    "serve",
     "simulate",
+    "submit",
 ]
 _HOMES = {
     "Algorithm": "fedstride.common.algorithm:Algorithm",
@@ -37,6 +43,10 @@ _HOMES = {
     "run": "fedstride.api.calls:run",
     "save_weights": "fedstride.joining.session:save_weights",
     "simulate": "fedstride.api.calls:simulate",
+    **{
+        name: f"fedstride.api.standing:{name}"
+        for name in ("cancel", "invite", "jobs", "serve", "submit")
+    },
 }
 
 # gRPC reads these when it is imported. Its fork handlers crash DataLoader processes, and its own

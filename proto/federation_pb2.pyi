@@ -92,8 +92,7 @@ class Heartbeat(_message.Message):
     FEATURES_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
-    STEP_FIELD_NUMBER: _builtins.int
-    BATCHES_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     TRACEBACK_FIELD_NUMBER: _builtins.int
     DECLINES_FIELD_NUMBER: _builtins.int
     ASKS_FIELD_NUMBER: _builtins.int
@@ -105,10 +104,6 @@ class Heartbeat(_message.Message):
     """The worker has recorded the run's End."""
     waiting: _builtins.str
     """why it is not ready, if that is up to its owner"""
-    step: _builtins.int
-    """of the assignment in hand: the optimiser's steps"""
-    batches: _builtins.int
-    """and the batches begun, in scoring too"""
     traceback: _builtins.str
     """of the failure behind `leaving`, if the site's owner allows it"""
     declines: _builtins.bool
@@ -125,6 +120,10 @@ class Heartbeat(_message.Message):
     def task(self) -> Global___Code:
         """what the site runs, once it is ready; absent for a script"""
 
+    @_builtins.property
+    def progress(self) -> Global___Progress:
+        """absent under differential privacy"""
+
     def __init__(
         self,
         *,
@@ -134,19 +133,44 @@ class Heartbeat(_message.Message):
         features: _abc.Iterable[_builtins.str] | None = ...,
         task: Global___Code | None = ...,
         waiting: _builtins.str = ...,
-        step: _builtins.int = ...,
-        batches: _builtins.int = ...,
+        progress: Global___Progress | None = ...,
         traceback: _builtins.str = ...,
         declines: _builtins.bool = ...,
         asks: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asks", b"asks", "batches", b"batches", "declines", b"declines", "dismissed", b"dismissed", "features", b"features", "leaving", b"leaving", "ready", b"ready", "step", b"step", "task", b"task", "traceback", b"traceback", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asks", b"asks", "declines", b"declines", "dismissed", b"dismissed", "features", b"features", "leaving", b"leaving", "progress", b"progress", "ready", b"ready", "task", b"task", "traceback", b"traceback", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
+
+@_typing.final
+class Progress(_message.Message):
+    """How far a worker is with the assignment in hand."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    """the optimiser's steps"""
+    batches: _builtins.int
+    """the batches begun, in scoring too"""
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        batches: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
 @_typing.final
 class Code(_message.Message):

@@ -22,6 +22,10 @@ class WorkerFolder(StateFolder):
         self.model = path / "model.safetensors"
         self.alone = path / "alone.safetensors"
         self.saved = path / "saved"
+        self.kept_results = path / "kept-results"
+        self.personal = path / "personal"
+        self.run = path / "run-id"
+        self.approvals = path / "approvals"
 
     def irreplaceable(self) -> dict[Path, bool]:
         optional = self.budget, self.openings, self.signing_key

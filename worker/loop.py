@@ -1,19 +1,24 @@
 """The worker loop: take a directive, fetch its global, train, return the update."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
+from fedstride.common import shutdown
 from fedstride.common.errors import Halted
 from fedstride.common.logs import log
 from fedstride.common.storage import files
+from fedstride.common.storage.blobs import Blob
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.approval import Approvals
 from fedstride.worker.filters import filters_for
 from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.privacy.policy import Budget, SitePolicy
 from fedstride.worker.privacy.secure_sum import Masking
-from fedstride.worker.results import write_results
+from fedstride.worker.results import keep_results, write_results
 from fedstride.worker.rpc.channel import DEFAULT_LEASE
 from fedstride.worker.rpc.directives import Directive, Withdrawn
 from fedstride.worker.rpc.link import Link
@@ -25,6 +30,19 @@ from fedstride.worker.training.hooks import Inputs
 from fedstride.worker.training.session import Session, Work, make_update, read_recipe
 
 
+class Plan(NamedTuple):
+    """How a site will do a job."""
+
+    open_session: Callable[[], Session]
+    code: pb.Code | None = None
+    """The task that it runs; None for a script."""
+    approval: str = ""
+
+
+type Planner = Callable[[Worker, Directive], Plan | None]
+"""It may wait for the site's owner. None if the job has ended, and was never approved."""
+
+
 class Worker:
     """Decides what to do with each directive. All traffic goes through `link` and `transfers`."""
 
@@ -33,36 +51,85 @@ class Worker:
         state: WorkerFolder,
         link: Link,
         transfers: Transfers,
-        open_session: Callable[[pb.RunInfo], Session],
+        plan: Planner,
         policy: SitePolicy,
     ) -> None:
-        self._state, self.link, self._transfers = state, link, transfers
+        self._state, self.link, self.transfers = state, link, transfers
         self._policy, self._budget = policy, Budget(state.budget, policy.per_example)
-        self._outbox, self._open_session = Outbox(state.update), open_session
+        self._outbox, self._plan = Outbox(state.update), plan
         self._masking = Masking(transfers.store, state, policy)
         self._session: Session | None = None
+        self._batches, self._declined = 0, pb.RunInfo()
+        link.progress = self._progress
 
-    def serve(self, *, stay: bool) -> None:
-        """Follow directives until the job is done or, with `stay`, for one job after another."""
+    def serve(self) -> None:
+        """Follow directives until a job is done."""
         # A coordinator that has told us so is gone for good, unless its job was extended.
-        timeout = DEFAULT_LEASE if self._state.done.exists() and not stay else None
+        timeout = DEFAULT_LEASE if self._state.done.exists() else None
         while directive := self.link.directives.take(timeout):
             timeout = None
-            if not directive.message.HasField("end"):
-                self._state.done.unlink(missing_ok=True)
-                with suppress(Withdrawn):
-                    self._handle(directive)
-                continue
-            try:
-                if directive.message.end.HasField("result"):
-                    self._take_result(self._session_for(directive), directive)
-            except Withdrawn:
-                continue
-            self._end_job(directive.message.end, stay=stay)
-            if not stay:
+            if directive.run_info.run and (end := self.follow(directive)) is not None:
+                if end.failure:
+                    raise Halted(end.failure)
                 return
-            log.info("waiting for the next job")
         log.info("the job was done already, and its coordinator is gone; --stay waits for one")
+
+    def follow(self, directive: Directive) -> pb.End | None:
+        """Carry out one directive of a job. Returns its End, once that has been taken."""
+        message = directive.message
+        with suppress(Withdrawn):
+            if not message.HasField("end"):
+                self._state.done.unlink(missing_ok=True)
+                self._handle(directive)
+                return None
+            session = self._session_for(directive) if message.end.HasField("result") else None
+            if session:
+                self._take_result(session, directive)
+            self.end_job(message.end, has_result=session is not None)
+            return message.end
+        return None
+
+    def end_job(self, end: pb.End, *, has_result: bool) -> None:
+        self.transfers.close()
+        self._close_session()
+        self.forget_pending()
+        self._outbox.clear()  # after a failure, the site may mend its data
+        if not end.failure:
+            files.write_file(self._state.done, b"")
+            log.info("the job is done%s", "" if has_result else ", without this site")
+        self.transfers.audit.end(end.failure)
+        self.link.acknowledge_end()
+
+    def decline(self, run_info: pb.RunInfo, report: pb.Heartbeat) -> None:
+        """Tell the coordinator, for as long as the job lasts, why the site has given it up."""
+        if self._declined != run_info:
+            self._declined = run_info
+            self._record(report)
+        report.declines = True
+        self.link.announce(run_info, report)
+
+    def leave(self, report: pb.Heartbeat) -> None:
+        try:
+            self._record(report)
+        except OSError as error:  # the failure may be of this very disk, and that much may be said
+            report = pb.Heartbeat(leaving=os.strerror(error.errno or 0))
+        self.link.close(report)
+
+    def leave_on_signal(self) -> None:
+        shutdown.on_signal(partial(self.leave, pb.Heartbeat(leaving="it was stopped")))
+
+    def forget_pending(self) -> None:
+        Approvals(self._state).withdraw()
+
+    def _record(self, report: pb.Heartbeat) -> None:
+        self.transfers.audit.message("reason", report.leaving)
+        self.transfers.audit.message("traceback", report.traceback)
+
+    def _progress(self) -> pb.Progress | None:
+        """Under differential privacy, the steps would give the site's size away."""
+        if not (session := self._session) or session.recipe.privacy.is_differential:
+            return None
+        return pb.Progress(step=session.hooks.steps_taken, batches=self._batches)
 
     def _take_result(self, session: Session, directive: Directive) -> None:
         def gather(assignment: pb.Assignment) -> Inputs:
@@ -75,24 +142,20 @@ class Worker:
         frozen = dict(zip(names, session.weights.pack(manifest.frozen), strict=True))
         final = write_results(self._state, end, manifest, frozen, gather)
         session.finish(self._work(session, directive, final), self._state.saved)
+        if end.own or manifest.personal.tensors:
+            keep_results(self._state, directive.run_info)
 
-    def _end_job(self, end: pb.End, *, stay: bool) -> None:
-        self._transfers.close()
-        self._close_session()
-        self._outbox.clear()  # after a failure, the site may mend its data
-        if not end.failure:
-            files.write_file(self._state.done, b"")
-        self.link.acknowledge_end()
-        if end.failure and not stay:
-            raise Halted(end.failure)
-        log.info("%s", Halted(end.failure) if end.failure else "the job is done")
-
-    def _session_for(self, directive: Directive) -> Session:
-        if not self._session or self._session.run_info != directive.run_info:
+    def _session_for(self, directive: Directive) -> Session | None:
+        run_info = directive.run_info
+        if not self._session or self._session.run_info != run_info:
             self._close_session()  # so that two models are never in memory
-            self._policy.check(read_recipe(directive.run_info).privacy)
-            self._session = self._open_session(directive.run_info)
-            self.link.announce_ready(directive.run_info)
+            self._policy.check(read_recipe(run_info).privacy)
+            if not (plan := self._plan(self, directive)):
+                return None
+            self.transfers.audit.job(run_info, plan.code, approval=plan.approval)
+            self.transfers.store.begin_run(run_info.run, Blob.from_proto(run_info.frozen))
+            self._session = plan.open_session()
+            self.link.announce(run_info, pb.Heartbeat(ready=True, task=plan.code))
         return self._session
 
     def _close_session(self) -> None:
@@ -101,20 +164,22 @@ class Worker:
 
     def _handle(self, directive: Directive) -> None:
         session, message = self._session_for(directive), directive.message
+        assert session
         if message.HasField("assignment"):
+            self._batches = session.hooks.steps_taken = 0
             self._deliver(session, directive)
         elif message.HasField("secure_sum_request"):
-            self._transfers.upload(self._masking.answer(message.secure_sum_request), directive)
+            self.transfers.upload(self._masking.answer(message.secure_sum_request), directive)
 
     def _deliver(self, session: Session, directive: Directive) -> None:
         round_id, began = directive.assignment.round_id, time.monotonic()
         try:
             upload = self._make_update(session, directive)
-            verdict = self._transfers.upload(upload, directive)
+            verdict = self.transfers.upload(upload, directive)
         except Unstable as error:
             refusal = pb.Refusal(round_id=round_id, reason=str(error))
             with suppress(Withdrawn):
-                self._transfers.upload(Upload(pb.UploadPart(refusal=refusal)), directive)
+                self.transfers.upload(Upload(pb.UploadPart(refusal=refusal)), directive)
             raise
         except Withdrawn:
             log.info("round %d is over, or was changed", round_id.round)
@@ -131,21 +196,28 @@ class Worker:
         if work.assignment.own.share and not self._policy.allows_cross_site:
             work.assignment.own.share = False
             log.warning("the site's own model stays here; --allow-cross-site would let it travel")
-        return make_update(work, filters_for(session, self._budget, self._outbox, self._masking))
+        upload = make_update(work, filters_for(session, self._budget, self._outbox, self._masking))
+        if work.assignment.train and "personal" in (state := upload.first.update.state):
+            self.transfers.store.keep_personal(Blob.from_proto(state["personal"]))
+        return upload
 
     def _work(self, session: Session, directive: Directive, assignment: pb.Assignment) -> Work:
-        download = partial(self._transfers.download, directive=directive)
-        inputs = InputFiles(self._transfers.store, assignment, download)
+        download = partial(self.transfers.download, directive=directive)
+        inputs = InputFiles(self.transfers.store, assignment, download)
 
         def gather() -> Inputs:
             self._load_frozen(session, directive)
             return inputs.gather(session.packing, session.frozen)
 
-        return Work(session, assignment, gather, inputs.save, directive.check)
+        def check() -> None:
+            directive.check()
+            self._batches += 1
+
+        return Work(session, assignment, gather, inputs.save, check)
 
     def _load_frozen(self, session: Session, directive: Directive) -> None:
         if not session.has_frozen:
-            session.load_frozen(self._transfers.download(session.frozen, directive))
+            session.load_frozen(self.transfers.download(session.frozen, directive))
 
 
 def _log_verdict(number: int, update: pb.Update, verdict: pb.Verdict, seconds: float) -> None:

@@ -1,28 +1,27 @@
 """Puts a worker together, and runs it."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
-from fedstride.common import shutdown
-from fedstride.common.errors import FedstrideError, Halted, SharedError
-from fedstride.common.site import Site
 from fedstride.common.transport.address import Endpoint
 from fedstride.common.transport.credentials import Credential
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.approval import Approvals
+from fedstride.worker.asking import approved_choice
 from fedstride.worker.audit.log import Audit
+from fedstride.worker.failures import report_of
 from fedstride.worker.folder import WorkerFolder
-from fedstride.worker.loop import Worker
+from fedstride.worker.loop import Plan, Planner, Worker
 from fedstride.worker.privacy.policy import NO_POLICY, SitePolicy
+from fedstride.worker.rpc.directives import Directive
 from fedstride.worker.rpc.identity import Identity
 from fedstride.worker.rpc.link import Link
 from fedstride.worker.rpc.transfers import Transfers
 from fedstride.worker.storage.store import GlobalStore
+from fedstride.worker.tasks import SiteTasks
 from fedstride.worker.training.session import Session
-from fedstride.worker.training.task_session import Host, TaskSession
 
 
 class Membership(NamedTuple):
@@ -32,45 +31,66 @@ class Membership(NamedTuple):
     invitation: Callable[[], Credential | None]
     coordinator: Endpoint | None = None
     policy: SitePolicy = NO_POLICY
+    asks: bool = False
+    """Whether each job waits for the owner's approval."""
 
 
-def work(membership: Membership, host: Host, data: Path | None = None, stay: bool = False) -> None:
-    if data and not data.exists():
-        raise FedstrideError(f"The data {data} does not exist.")
-    task_class, device = host.prepare()
+def work(membership: Membership, tasks: SiteTasks) -> None:
+    """Do one job, in this process."""
+    tasks.check(imports=len(tasks.offers) == 1 and not membership.asks)
+    membership.state.create()
+    with (
+        membership.state.locked(),
+        connected(membership, task_planner(membership, tasks)) as worker,
+    ):
+        worker.leave_on_signal()
+        worker.serve()
 
-    def open_session(run_info: pb.RunInfo) -> Session:
-        session, site = TaskSession(run_info, task_class, device), run_info.site
-        session.take_site(Site(site.name, data, site.index, site.count))
-        return session
 
-    with open_worker(membership, open_session) as worker:
-        shutdown.on_signal(partial(worker.link.close, "it was stopped"))
-        worker.serve(stay=stay)
+def task_planner(membership: Membership, tasks: SiteTasks) -> Planner:
+    def plan(worker: Worker, directive: Directive) -> Plan | None:
+        run_info = directive.run_info
+        if not membership.asks:
+            choice = tasks.choose(run_info)
+            return Plan(partial(tasks.open_session, choice, run_info), choice.code)
+        approved = approved_choice(
+            tasks,
+            Approvals(membership.state),
+            directive,
+            partial(worker.transfers.download, directive=directive),
+            lambda why: worker.link.announce(run_info, pb.Heartbeat(waiting=why)),
+        )
+        if not approved:
+            return None
+        return Plan(partial(tasks.open_session, approved, run_info), *approved[1:])
+
+    return plan
 
 
 @contextmanager
 def open_worker(
     membership: Membership, open_session: Callable[[pb.RunInfo], Session]
 ) -> Iterator[Worker]:
-    """Enrol and start to connect. It changes nothing in the process, so a script can host it."""
-    state, invitation, coordinator, policy = membership
-    state.create()
-    with state.locked():
-        audit, identity = Audit(state), Identity(state, invitation, coordinator)
-        transfers, link = Transfers(identity, GlobalStore(state.globals), audit), Link(identity)
-        try:
-            yield Worker(state, link, transfers, open_session, policy)
-        except BaseException as error:
-            link.close(_shareable(error))
-            raise
-        link.close()
+    """The worker of a script. It changes nothing in the process."""
+
+    def plan(_: Worker, directive: Directive) -> Plan:
+        return Plan(partial(open_session, directive.run_info))
+
+    membership.state.create()
+    with membership.state.locked(), connected(membership, plan) as worker:
+        yield worker
 
 
-def _shareable(error: BaseException) -> str:
-    """What the coordinator is told. An error's text may quote the site's data or paths."""
-    if isinstance(error, Halted):
-        return ""
-    if isinstance(error, OSError) and isinstance(error.errno, int):
-        return os.strerror(error.errno)
-    return str(error) if isinstance(error, SharedError) else type(error).__name__
+@contextmanager
+def connected(membership: Membership, plan: Planner) -> Iterator[Worker]:
+    """Enrol and start to connect, for a state folder that is locked."""
+    state, invitation, coordinator, policy, asks = membership
+    audit, identity = Audit(state), Identity(state, invitation, coordinator)
+    transfers, link = Transfers(identity, GlobalStore(state), audit), Link(identity, asks=asks)
+    worker = Worker(state, link, transfers, plan, policy)
+    try:
+        yield worker
+    except BaseException as error:
+        worker.leave(report_of(error, with_traceback=policy.shares_tracebacks))
+        raise
+    link.close()

@@ -1,8 +1,12 @@
 """Writes the models that a site ends a job with, into its state folder."""
 
+import os
+import re
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from fedstride.common import limits
 from fedstride.common.logs import log
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Bytes
@@ -37,3 +41,16 @@ def write_results(
         folder.alone.unlink(missing_ok=True)
     choices = [end.own["finetuned"]] if "finetuned" in end.own else []
     return next(each for each in (*choices, end.result) if write(folder.model, each))
+
+
+def keep_results(folder: WorkerFolder, run_info: pb.RunInfo) -> None:
+    """Link the job's models into a folder of its own, since nobody else holds these."""
+    parts = (each for each in (run_info.name, run_info.run) if re.fullmatch(limits.JOB_NAME, each))
+    kept = files.make_folder(folder.kept_results) / ("-".join(parts) or "job")
+    files.remove_folder(kept)
+    files.make_folder(kept)
+    for path in filter(Path.exists, (folder.model, folder.alone)):
+        (kept / path.name).hardlink_to(path)
+    if folder.saved.exists():
+        shutil.copytree(folder.saved, kept / folder.saved.name, copy_function=os.link)
+    files.sync(kept)

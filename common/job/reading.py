@@ -24,13 +24,13 @@ DEFAULT = "default"
 
 def read_job(path: Path | None, settings: Iterable[str] = ()) -> Job:
     """Reads a job file. `settings` are `--set` arguments, such as `local.lr=0.1`."""
-    return build_job(path, map(_keys, settings))
+    return build_job(path, map(parse_setting, settings))
 
 
 def build_job(path: Path | None, changes: Iterable[Mapping[str, Any]]) -> Job:
     """The file's keys, then those of FEDSTRIDE_SET, then each nested mapping of `changes`."""
     table: dict[str, Any] = {"workers": {}} | (_read(path) if path else {})
-    for change in [*map(_keys, _split(os.environ.get("FEDSTRIDE_SET", ""))), *changes]:
+    for change in [*map(parse_setting, _split(os.environ.get("FEDSTRIDE_SET", ""))), *changes]:
         _drop_replaced(table, change)
         _merge(table, change, [])
     try:
@@ -73,6 +73,9 @@ def _merge(table: dict[str, Any], change: Mapping[str, Any], path: list[str]) ->
 
 def _drop_replaced(table: dict[str, Any], change: Mapping[str, Any]) -> None:
     """Drops a key that the change replaces with another, as `steps` replaces `epochs`."""
+    old, new = table.get("workers"), change.get("workers")
+    if isinstance(old, dict) and isinstance(new, Mapping) and isinstance(new.get("sites"), list):
+        old.pop("count", None)
     for section, pair in (("local", {"epochs", "steps"}), ("algorithm", {"momentum", "beta"})):
         old, new = table.get(section), change.get(section)
         if isinstance(old, dict) and isinstance(new, Mapping):
@@ -99,11 +102,11 @@ def _holds_toml(setting: str) -> bool:
     return False
 
 
-def _keys(setting: str) -> dict[str, Any]:
+def parse_setting(setting: str) -> dict[str, Any]:
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not equals or not key:
         raise FedstrideError(f"--set takes KEY=VALUE, such as local.lr=0.1, not {setting!r}.")
-    return nested(key, _parse(text))
+    return nested(key, parse_value(text))
 
 
 def nested(key: str, value: object) -> dict[str, Any]:
@@ -112,7 +115,7 @@ def nested(key: str, value: object) -> dict[str, Any]:
     return {first: nested(rest, value) if dot else value}
 
 
-def _parse(text: str) -> object:
+def parse_value(text: str) -> object:
     """A TOML value, one that TOML spells otherwise (.5, True), or else bare text."""
     if text.lower() in ("true", "false"):
         text = text.lower()

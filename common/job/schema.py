@@ -184,6 +184,7 @@ class Workers(Section):
     count: int = Field(
         ge=1, le=limits.SITES, description=f"a whole number from 1 to {limits.SITES}"
     )
+    sites: list[str] | None = Field(None, min_length=1, description="a list of the sites' names")
     per_round: Count | None = Field(None, description="a whole number from 1 to workers.count")
     quorum: Count | None = Field(None, description="a whole number from 1 to workers.per_round")
     deadline: float | None = Field(None, gt=0, description="seconds, above 0")
@@ -199,8 +200,26 @@ class Workers(Section):
     def are_sampled(self) -> bool:
         return self.chosen < self.count
 
+    def names(self) -> list[str]:
+        """The sites of `run` and `simulate`."""
+        return self.sites or [f"site-{index}" for index in range(self.count)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sites_give_the_count(cls, table: object) -> object:
+        if isinstance(table, dict) and isinstance(sites := table.get("sites"), list) and sites:
+            return {"count": len(sites)} | table
+        return table
+
     @model_validator(mode="after")
     def _consistent(self) -> Workers:
+        if self.sites and len(set(self.sites)) < len(self.sites):
+            raise ValueError("workers.sites names a site twice")
+        if self.sites and len(self.sites) != self.count:
+            raise ValueError(
+                f"workers.sites names {len(self.sites)} sites, and workers.count is {self.count}; "
+                "remove the count, or set workers.count=default"
+            )
         if self.chosen > self.count:
             raise ValueError(f"workers.per_round accepts at most workers.count, {self.count}")
         if self.quorum and self.quorum > self.chosen:

@@ -125,6 +125,12 @@ def _digest_entry(body: bytes) -> bytes:
     return b',%s:%s%s"}' % (_DIGEST_KEY, _DIGEST_PREFIX, hashlib.sha256(body).hexdigest().encode())
 
 
+def version(path: Path) -> object:
+    """Changes when the file is replaced."""
+    stat = path.stat()
+    return stat.st_ino, stat.st_mtime_ns, stat.st_size
+
+
 def make_folder(path: Path) -> Path:
     if not path.is_dir():
         path.mkdir(0o700, parents=True, exist_ok=True)

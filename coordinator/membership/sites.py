@@ -59,16 +59,14 @@ class _SiteList(BaseModel):
 
 class Sites:
     def __init__(self, state: CoordinatorFolder) -> None:
-        self._state = state
+        self._state = state.federation
         self._version: object = None
         self.entries: list[Entry] = []
         self.refresh()
 
     def refresh(self) -> None:
         if self._state.sites.exists():
-            stat = self._state.sites.stat()
-            version = stat.st_ino, stat.st_mtime_ns, stat.st_size
-            if version != self._version:
+            if (version := files.version(self._state.sites)) != self._version:
                 self.entries = files.read_record(self._state.sites, _SiteList).sites
                 self._version = version
         else:

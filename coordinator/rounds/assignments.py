@@ -39,6 +39,7 @@ class Assignments:
         sums: Sums = NO_SUMS,
         keeps_memory: bool = False,
         has_own_scores: bool = False,
+        name: str = "",
     ) -> None:
         self._job, self._state, self.manifest = job, state, manifest
         self.update_size, self.sums, self._sums = update_size, sums, sums.manifest.to_proto()
@@ -61,10 +62,15 @@ class Assignments:
             frozen=state.model.frozen.to_proto(),
             lease_seconds=job.workers.lease,
             rounds=job.rounds,
+            name=name,
         )
+        if job.task and (code := state.code).digest:
+            task = pb.Code(name=code.name, digest=code.digest, algorithm=code.algorithm)
+            self._run_info.MergeFrom(pb.RunInfo(task=task, files=_named(code.source)))
         recipe = self._run_info.recipe.SerializeToString()
         rounds = str(job.rounds).encode()  # a schedule or a task may train by it
-        self.recipe_digest = Blob.of([recipe, sums.manifest.encoded, rounds]).digest
+        digests = f"{state.code.digest}{state.code.algorithm}".encode()
+        self.recipe_digest = Blob.of([recipe, sums.manifest.encoded, rounds, digests]).digest
 
     @property
     def sites_probe(self) -> bool:

@@ -1,8 +1,21 @@
 """Who belongs to the run, and who is alive. No I/O: the caller hands in the time."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from fedstride.common.seeds import derive
+
+
+class Progress(NamedTuple):
+    """How far a worker is with its assignment, and since when."""
+
+    step: int
+    batches: int
+    since: float
+
+    def stalled(self, now: float, lease: float) -> float:
+        """The seconds for which it has not moved, once those are more than a lease."""
+        return now - self.since if now - self.since > lease else 0
 
 
 class Roster:
@@ -14,6 +27,17 @@ class Roster:
         self.connected: set[str] = set()
         self.dismissed: set[str] = set()
         """Who knows that the run has ended."""
+        self.declined: dict[str, str] = {}
+        """Why each has given the job up. It is alive, and is not waited for."""
+        self.failures: dict[str, tuple[str, str]] = {}
+        """The reason and any traceback of each one's last failure, even if it is back."""
+        self.waiting: dict[str, str] = {}
+        """Why each is not ready, where that is up to its owner."""
+        self.askers: set[str] = set()
+        """Those whose owners approve each job, and who may therefore fetch its source."""
+        self.code: dict[str, str] = {}
+        """The digest of what each runs, if that is not the job's; empty if it does not say."""
+        self.progress: dict[str, Progress] = {}
         self._heard: dict[str, float] = {}
         self._left: dict[str, str] = {}
 
@@ -24,6 +48,10 @@ class Roster:
     def hear(self, name: str, now: float) -> None:
         self._heard[name] = now
         self._left.pop(name, None)
+
+    def note_progress(self, name: str, step: int, batches: int, now: float) -> None:
+        if self.progress.get(name, ())[:2] != (step, batches):
+            self.progress[name] = Progress(step, batches, now)
 
     def renew_leases(self, now: float, delay: float) -> None:
         """Start a new lease, after the `delay`, for each worker that is alive."""

@@ -129,6 +129,9 @@ class Round:
             self._seat([name for name in members if name not in self.seats], now)
         elif (vacant := self._size - len(self.seats)) > 0:
             self._seat(self._reserves()[:vacant], now)
+        for name in sorted(self._roster.declined.keys() & self.seats.keys()):
+            if self._is_open(name):
+                self.reject(name, self._roster.declined[name])
         short = self.quorum - len(self.accepted) - len(self._expected(now))
         if short > 0 and self._may_replace():
             alive = [name for name in self._reserves() if not self._roster.absence(name, now)]
@@ -190,7 +193,8 @@ class Round:
     def _without_quorum(self, now: float) -> Wait | Halt:
         possible = [f"{name} ({self.excuse(name, now)})" for name in self.unanswered]
         if self._may_replace():
-            possible += [f"{name} ({self._roster.absence(name, now)})" for name in self._reserves()]
+            reserves = (name for name in self._reserves() if name not in self._roster.declined)
+            possible += [f"{name} ({self._roster.absence(name, now)})" for name in reserves]
         has = f"{self} has {len(self.accepted)} of the {self.quorum} {self._wanted} it needs"
         if len(self.accepted) + len(possible) >= self.quorum:
             return Wait(f"{has}, and is waiting for {listing(possible)}")

@@ -9,8 +9,10 @@ from collections.abc import Collection, Generator
 from typing import Any
 
 from fedstride.common import limits
+from fedstride.common.errors import Halted
 from fedstride.common.job.schema import Job
 from fedstride.common.logs import listing, log
+from fedstride.common.storage.blobs import Blob
 from fedstride.common.tensors.deltas import Lengths
 from fedstride.coordinator.rounds.admission import screen
 from fedstride.coordinator.rounds.assignments import Assignments
@@ -75,18 +77,41 @@ class Scheduler:
         """Take in a heartbeat, and say whether it may change a decision."""
         if name in self._outdated:
             return False
-        self.roster.hear(name, self.now)
+        roster, reason = self.roster, heartbeat.leaving[: limits.REASON_LENGTH]
+        roster.hear(name, self.now)
+        self._note_activity(name, heartbeat)
         if heartbeat.dismissed and self.end is not None:
-            self.roster.dismissed.add(name)
-        elif reason := heartbeat.leaving[: limits.REASON_LENGTH]:
-            self.roster.leave(name, reason)
-            log.warning("%s left: %s", name, reason)
-        elif heartbeat.ready and name not in self.roster.members:
-            self.roster.join(name, index, self.now)
-            log.info("%s joined", name)
+            roster.dismissed.add(name)
+        elif reason and roster.declined.get(name) != reason:
+            roster.failures[name] = reason, heartbeat.traceback[-limits.TRACEBACK_LENGTH :]
+            if heartbeat.declines:
+                roster.declined[name] = reason
+            else:
+                roster.leave(name, reason)
+            log.warning("%s %s: %s", name, "gave up" if heartbeat.declines else "left", reason)
+        elif heartbeat.ready and (name not in roster.members or name in roster.declined):
+            roster.declined.pop(name, None)
+            roster.join(name, index, self.now)
+            log.info("%s joined%s", name, ", with an adapted task" * bool(roster.code.get(name)))
         else:
             return False
         return True
+
+    def _note_activity(self, name: str, heartbeat: pb.Heartbeat) -> None:
+        roster, own, wanted = self.roster, heartbeat.task, self._state.code
+        roster.waiting.pop(name, None)
+        if heartbeat.waiting:
+            roster.waiting[name] = heartbeat.waiting[: limits.REASON_LENGTH]
+        if heartbeat.asks:
+            roster.askers.add(name)
+        if heartbeat.HasField("progress") and self.assignments.discloses.statistics:
+            roster.note_progress(
+                name, heartbeat.progress.step, heartbeat.progress.batches, self.now
+            )
+        if heartbeat.ready and self._job.task:
+            roster.code[name] = own.digest[:64]
+            if own.digest == wanted.digest and own.algorithm in ("", wanted.algorithm):
+                del roster.code[name]
 
     def revoke(self, name: str) -> None:
         if name in self.roster.members:
@@ -146,6 +171,12 @@ class Scheduler:
             return pb.Directive(secure_sum_request=self.sum.question(name, round_id))
         return pb.Directive(idle=pb.Idle())
 
+    def downloadable(self, name: str, digest: str) -> Blob | None:
+        """The blob of this digest, if the worker may download it now."""
+        if (source := self._state.code.source) and source.digest == digest:
+            return source if name in self.roster.askers else None
+        return self.assignments.named(self.directive(name), digest)
+
     def lapsed(self) -> list[str]:
         """Those whose answers are awaited, but whose leases have run out."""
         awaited = asking.unanswered if (asking := self.sum or self.round) else []
@@ -156,15 +187,22 @@ class Scheduler:
     def assemble(self, count: int) -> Steps[None]:
         roster = self.roster
         while len(roster.members) < count:
-            missing = [
-                f"{name} ({roster.absence(name, self.now) or 'loading its task'})"
-                for name in roster.invited
-                if name not in roster.members
+            absent = [name for name in roster.invited if name not in roster.members]
+            failed = [
+                f"{name} ({roster.declined[name]})" for name in absent if name in roster.declined
             ]
+            if failed and max(count, len(roster.invited)) - len(failed) < count:
+                raise Halted(f"it needs {count} workers, and failed at {listing(failed, most=3)}")
+            missing = [f"{name} ({self._why_not_ready(name)})" for name in absent]
             if (uninvited := count - len(roster.members) - len(missing)) > 0:
                 missing.append(f"{uninvited} not yet invited")
             joined = f"{len(roster.members)} of {count} workers have joined"
             yield Wait(f"{joined}; waiting for {listing(missing)}")
+
+    def _why_not_ready(self, name: str) -> str:
+        roster = self.roster
+        known = roster.declined.get(name) or roster.absence(name, self.now)
+        return known or roster.waiting.get(name, "loading its task")
 
     def gather(self, **rules: Any) -> Steps[tuple[Round, Close | Halt]]:
         """Ask the workers for one Round, which is built with these keyword arguments."""
@@ -176,9 +214,15 @@ class Scheduler:
         while isinstance(decision := round_.advance(self.now), Wait):
             seated = [name for name in round_.seats if name not in told]
             told.update(seated)
+            for name in seated:
+                self.roster.progress.pop(name, None)
             yield Notify(seated) if seated else decision
         for name in round_.unanswered:
             log.warning("%s went on without %s (%s)", round_, name, round_.excuse(name, self.now))
+        for name, update in round_.accepted.items():
+            self._state.code.note_site(name, self.roster.code.get(name))
+            if update.audit:
+                self._state.members.audit[name] = update.audit[:64]
         yield Withdraw([*told - round_.accepted.keys() - round_.rejected.keys()])
         return round_, decision
 

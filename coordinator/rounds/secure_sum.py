@@ -147,7 +147,7 @@ class SecureSum:
         is_late = lacks <= 0 and now - self._since > (self._deadline or math.inf)
         for name in filter(self.wants, self._asked):
             excuse = self._roster.absence(name, now) if name in self._roster.members else "revoked"
-            if excuse or is_late:
+            if (excuse := excuse or self._roster.declined.get(name)) or is_late:
                 self._dropped[name] = excuse or "past the deadline"
         awaited = list(filter(self.wants, self._asked))
         is_enough = self.phase == pb.REVEAL and lacks <= 0

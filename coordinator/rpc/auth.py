@@ -51,7 +51,7 @@ class _Call:
 class Auth:
     """Admits one call of each method for each site; a new one ends the one before."""
 
-    def __init__(self, sites: Sites, on_failure: Callable[[Exception], None]) -> None:
+    def __init__(self, sites: Sites, on_failure: Callable[[Exception, str | None], None]) -> None:
         self._sites, self._on_failure = sites, on_failure
         self._calls: dict[tuple[str, str], _Call] = {}
         self._allowances: dict[str, tuple[float, float]] = {}
@@ -86,9 +86,10 @@ class Auth:
             raise Abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         self._allowances[key] = left - 1, now
 
-    def refill(self, index: int) -> None:
+    def refill(self, name: str) -> None:
         """Refill a site's bucket when it gets new work, so that quick rounds are not limited."""
-        self._allowances.pop(self._sites.entries[index].key or "", None)
+        if call := self._calls.get((name, "Attend")):
+            self._allowances.pop(call.caller.key, None)
 
     def end_transfers(self, names: Iterable[str], why: str) -> list[asyncio.Task[Any]]:
         slots = itertools.product(names, ("Download", "Upload"))
@@ -140,7 +141,7 @@ class Auth:
                 raise call.ending from None
             raise
         except OSError as error:
-            raise self._stopping(error) from None
+            raise self._stopping(error, caller.name) from None
         except Abort, Refused, grpc.aio.BaseError:
             raise
         except Exception as error:  # its text may name this host's paths, so it stays here
@@ -150,9 +151,9 @@ class Auth:
             if self._calls.get(slot) is call:
                 del self._calls[slot]
 
-    def _stopping(self, error: Exception) -> Abort:
+    def _stopping(self, error: Exception, name: str | None = None) -> Abort:
         """Fail the run and the call, since the state folder has failed."""
-        self._on_failure(error)
+        self._on_failure(error, name)
         return Abort(grpc.StatusCode.UNAVAILABLE, "the coordinator is stopping")
 
 

@@ -1,11 +1,9 @@
 """The gRPC server: its methods, of which it serves the two without tensors, and its ports."""
 
-import asyncio
 import errno
 import resource
 import socket
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -18,24 +16,25 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from fedstride.common import limits
 from fedstride.common.errors import FedstrideError
-from fedstride.common.storage.blobs import Blob
 from fedstride.common.transport.address import Address
 from fedstride.common.transport.credentials import fingerprint
 from fedstride.common.transport.grpc_io import SERVICE, keepalive_options, reader
-from fedstride.coordinator.loop import Loop, in_thread
+from fedstride.coordinator.connections import Connections
+from fedstride.coordinator.loop import in_thread
 from fedstride.coordinator.membership.authority import Authority
+from fedstride.coordinator.rpc.attendance import Attendance
 from fedstride.coordinator.rpc.auth import Abort, Caller, Context
 from fedstride.coordinator.rpc.transfers import Transfers
 from fedstride.proto import federation_pb2 as pb
 
 
 class Service:
-    def __init__(self, loop: Loop, authority: Authority) -> None:
-        self._loop, self._authority = loop, authority
+    def __init__(self, connections: Connections, authority: Authority) -> None:
+        self._connections, self._authority = connections, authority
 
     def handler(self) -> grpc.GenericRpcHandler:
         """A handler to replace the generated one, since transfers frame their own chunks."""
-        serve, transfers = self._loop.auth.serve, Transfers(self._loop)
+        serve, transfers = self._connections.auth.serve, Transfers(self._connections)
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Enrol": grpc.unary_unary_rpc_method_handler(
                 partial(serve, "Enrol", self._enrol),
@@ -59,74 +58,13 @@ class Service:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def _enrol(self, request: pb.EnrolRequest, _: Context, caller: Caller) -> pb.Certificate:
-        key, sites = _requested_key(request.signing_request), self._loop.sites
+        key, sites = _requested_key(request.signing_request), self._connections.sites
         await in_thread(sites.enrol, caller.index, caller.key, fingerprint(key))
-        return self._certify(caller, key)
+        subject = sites.entries[caller.index].worker_subject
+        return pb.Certificate(chain=self._authority.certify_worker(subject, key).encode())
 
     async def _attend(self, _: object, context: Context, caller: Caller) -> None:
-        loop, name = self._loop, caller.name
-        changed = loop.streams[name] = asyncio.Event()
-        loop.scheduler.roster.connected.add(name)
-        loop.scheduler.hear(name, caller.index, pb.Heartbeat())
-        checked = asyncio.Event()
-        sending = asyncio.create_task(self._send_directives(context, caller, checked, changed))
-        sending.add_done_callback(self._check_sender)
-        try:
-            while isinstance(heartbeat := await context.read(), pb.Heartbeat):
-                loop.auth.charge(caller.key)
-                if not checked.is_set():
-                    loop.scheduler.check_features(name, heartbeat.features)
-                    checked.set()
-                if loop.scheduler.hear(name, caller.index, heartbeat):
-                    loop.wake()
-                changed.set()  # the moment to look at its certificate's age
-        finally:
-            sending.cancel()
-            del loop.streams[name]
-            loop.scheduler.roster.connected.discard(name)
-
-    async def _send_directives(
-        self, context: Context, caller: Caller, checked: asyncio.Event, changed: asyncio.Event
-    ) -> None:
-        """Send the RunInfo and then, once the worker's features are `checked`, each directive."""
-        renewal_due = self._authority.renewal_due(caller.certificate)
-        told = None
-        with suppress(grpc.aio.BaseError):  # a broken stream ends the reading too
-            run_info = self._loop.scheduler.assignments.run_info
-            await context.write(pb.Directive(run_info=run_info(caller.name, caller.index)))
-            await checked.wait()
-            while True:
-                changed.clear()
-                if datetime.now(UTC) >= renewal_due:
-                    renewal = self._certify(caller, caller.certificate.public_key())
-                    renewed = x509.load_pem_x509_certificate(renewal.chain)
-                    renewal_due = self._authority.renewal_due(renewed)
-                    await context.write(pb.Directive(renewal=renewal))
-                if (directive := self._loop.scheduler.directive(caller.name)) != told:
-                    # Never on a new stream, in case an inline blob was too much for the last.
-                    is_new, told = told is None, directive
-                    await context.write(directive if is_new else self._with_inline_blob(directive))
-                await changed.wait()
-
-    def _with_inline_blob(self, directive: pb.Directive) -> pb.Directive:
-        """Add the one blob that an assignment's worker needs, if that is known and small."""
-        assignment, scheduler = directive.assignment, self._loop.scheduler
-        blob = assignment.deltas[-1].difference if assignment.deltas else assignment.start
-        is_known = not assignment.deltas or assignment.anchor.round == assignment.round_id.round - 1
-        is_ours = blob.digest and not assignment.start_is_own
-        if not (is_ours and is_known and scheduler.assignments.is_small(blob.size)):
-            return directive
-        scheduler.note_download(blob.size)
-        inline_blob = self._loop.executor.store.path(Blob.from_proto(blob)).read_bytes()
-        return pb.Directive(assignment=assignment, inline_blob=inline_blob)
-
-    def _check_sender(self, sending: asyncio.Task[None]) -> None:
-        if not sending.cancelled() and isinstance(error := sending.exception(), Exception):
-            self._loop.fail(error)
-
-    def _certify(self, caller: Caller, key: CertificatePublicKeyTypes) -> pb.Certificate:
-        subject = self._loop.sites.entries[caller.index].worker_subject
-        return pb.Certificate(chain=self._authority.certify_worker(subject, key).encode())
+        await Attendance(self._connections, self._authority, context, caller).serve()
 
 
 def _requested_key(signing_request: bytes) -> CertificatePublicKeyTypes:

@@ -119,6 +119,14 @@ class FinalScores(BaseModel):
     """The same, of each site's fine-tuned model."""
     epsilon: float | None = None
     example_epsilon: float | None = None
+    task: str = ""
+    """The digest of the task's code."""
+    earlier_tasks: dict[int, str] = {}
+    """The same of each earlier version, by the last round that it trained."""
+    adapted: dict[str, str] = {}
+    """The same of each site whose task differed."""
+    unchecked: list[str] = []
+    """The sites whose code is not known."""
     by_site: dict[str, SiteScores] = {}
     cross_site: dict[str, dict[str, Values]] = {}
     """By the site whose own model it is, and then by the site whose data it was scored on."""

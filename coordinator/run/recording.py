@@ -78,6 +78,10 @@ def final_scores(state: RunState, checkpoint: Checkpoint) -> FinalScores:
         holdout={**of_model.pooled("holdout")},
         epsilon=epsilon,
         example_epsilon=example_epsilon,
+        task=state.code.digest,
+        earlier_tasks=state.code.earlier,
+        adapted=dict(sorted(state.code.adapted.items())),
+        unchecked=state.code.unchecked,
     )
     if (holdout := of_model.pools.get("holdout")) and holdout.details:
         final.details["holdout"] = holdout.details

@@ -7,7 +7,9 @@ from pydantic import BaseModel
 
 from fedstride.common.job.schema import BUILT_IN, Job
 from fedstride.common.logs import log
+from fedstride.common.storage.blobs import Blob
 from fedstride.coordinator.run.state import RunState
+from fedstride.proto import federation_pb2 as pb
 
 
 def incompatibility(state: RunState, job: Job) -> str | None:
@@ -16,6 +18,11 @@ def incompatibility(state: RunState, job: Job) -> str | None:
         return f"rounds is {job.rounds}, but that run has finished {state.round}"
     if job.seed != state.job["seed"]:
         return f"seed is {job.seed} in this job, but {state.job['seed']} in that run"
+    if (sites := job.workers.sites) != (had := state.job["workers"].get("sites")):
+        places = {name: member.index for name, member in state.members.sites.items()}
+        moved = [name for index, name in enumerate(sites or ()) if places.get(name, index) != index]
+        if moved or (had and not sites):
+            return "workers.sites does not keep each site in the place that it has in that run"
     for kind in ("per_site", "per_example"):  # a guarantee must cover every round
         key, wanted = f"privacy.{kind}", getattr(job.privacy, kind)
         had = state.job["privacy"].get(kind)
@@ -38,6 +45,21 @@ def incompatibility(state: RunState, job: Job) -> str | None:
 def adopt_ending(state: RunState, job: Job) -> None:
     """Take over the keys that matter even if no more is trained."""
     _take(state, job, {"rounds", "stop", "scores"})
+
+
+def adopt_code(state: RunState, code: pb.Code, source: Blob | None) -> None:
+    """Record the task's code, and what it replaces if rounds were trained by another version."""
+    known, is_begun = state.code, state.round > max(state.code.earlier, default=0)
+    if (
+        known.digest
+        and state.round
+        and (known.digest, known.algorithm) != (code.digest, code.algorithm)
+    ):
+        text = "from round %d on, the code has changed: the task's digest is %.12s, and was %.12s"
+        log.warning(text, state.round + 1, code.digest, known.digest)
+        known.earlier |= {state.round: known.digest} if is_begun else {}
+    known.name, known.digest, known.algorithm = code.name, code.digest, code.algorithm
+    known.source = source
 
 
 def adopt_job(state: RunState, job: Job) -> None:

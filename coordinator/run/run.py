@@ -52,6 +52,18 @@ class Run:
         except StopIteration:
             return None
 
+    def abandon(self, reason: str) -> None:
+        """Do no more than tell the workers that the job has failed, if they do not know its end."""
+        self._steps = self._abandon(reason)
+
+    def _abandon(self, reason: str) -> Steps[None]:
+        scheduler = self.scheduler
+        if scheduler.round:
+            scheduler.round.closed, scheduler.sum = True, None
+            yield actions.Withdraw([*scheduler.round.seats])
+        if scheduler.end is None:
+            yield from scheduler.dismiss(pb.End(failure=reason))
+
     def _run(self) -> Steps[None]:
         scheduler = self.scheduler
         try:

@@ -191,6 +191,8 @@ class ModelSelection:
     def _advice(self, reason: str, good: Checkpoint) -> str:
         if SPENT in reason:
             return "A spent budget does not come back, so only other sites can train it further."
+        if any(why in reason for why in self._scheduler.roster.declined.values()):
+            return "Mend what failed at those sites, and run the job again."
         if self._job.privacy.per_site and self._model.head.ruined:
             return "The noise of privacy.per_site needs more sites, or a lower clip."
         back = ""

@@ -219,6 +219,8 @@ class MemberState(BaseModel):
     """The workers.count that the run last waited for."""
     dismissed: list[str] = []
     """Who knows that the job is done."""
+    audit: dict[str, str] = {}
+    """The last hash that each site gave of its audit log."""
 
     def follow(self, members: Mapping[str, int]) -> list[Member]:
         """Take these as the members, by name and index. Returns those that are gone."""
@@ -243,6 +245,35 @@ class MemberState(BaseModel):
         for member in self.sites.values():
             member.anchor = None
             member.keep_personal(kept)
+
+
+class CodeState(BaseModel):
+    """The job's task, and any other code that has had a part in the run."""
+
+    name: str = ""
+    digest: str = ""
+    algorithm: str = ""
+    source: Blob | None = None
+    """Its files, for the sites whose owners approve each job."""
+    earlier: dict[int, str] = {}
+    """The digest of each earlier version, by the last round that it trained."""
+    adapted: dict[str, str] = {}
+    """The digest of each site's task that differed."""
+    unchecked: list[str] = []
+    """The sites that gave none: scripts, and workers of the first version."""
+
+    def note_site(self, name: str, digest: str | None) -> None:
+        if digest:
+            self.adapted[name] = digest
+        elif digest is not None and name not in self.unchecked:
+            self.unchecked = sorted([*self.unchecked, name])
+
+    def blobs(self) -> Iterator[Blob | None]:
+        yield self.source
+
+    def roll_back(self, number: int) -> None:
+        by_last = sorted(self.earlier.items(), reverse=True)
+        self.earlier = {min(last, number): digest for last, digest in by_last if number}
 
 
 class OwnModel(BaseModel):
@@ -328,6 +359,7 @@ class RunState(BaseModel):
     members: MemberState = MemberState()
     metrics: MetricState = MetricState()
     own: OwnState = OwnState()
+    code: CodeState = CodeState()
 
     @property
     def round(self) -> int:
@@ -335,7 +367,7 @@ class RunState(BaseModel):
         return self.model.head.round
 
     def blobs(self) -> list[Blob]:
-        parts = self.model, self.algorithm, self.privacy, self.own
+        parts = self.model, self.algorithm, self.privacy, self.own, self.code
         return [blob for part in parts for blob in part.blobs() if blob]
 
     def site_blobs(self, *, anchored: bool) -> list[Blob]:
@@ -356,4 +388,5 @@ class RunState(BaseModel):
         self.privacy.close_round()
         self.members.roll_back(self.model.kept())
         self.own = OwnState()
+        self.code.roll_back(target.round)
         self.metrics.roll_back(target.round)

@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,14 +43,14 @@ def run(job: Location | type[Task], state: Location, *, quiet: bool = False, **k
     `keys` are the job's, as in `rounds=10, workers={"count": 4}`, and the command's options, as in
     `device="cpu"`. A failure raises `fedstride.FedstrideError`.
     """
-    return _call(train.run, job, _path(state), quiet, keys)
+    return _call(train.run, job, absolute(state), quiet, keys)
 
 
 def simulate(
     job: Location | type[Task], state: Location, *, quiet: bool = False, **keys: Any
 ) -> Result:
     """As `run`, with the same result, but with no network and for many sites."""
-    return _call(train.simulate, job, _path(state), quiet, keys)
+    return _call(train.simulate, job, absolute(state), quiet, keys)
 
 
 def _call(
@@ -61,12 +61,14 @@ def _call(
             f"The task's file calls fedstride.{command.name} whenever it is imported. Put that "
             'call under `if __name__ == "__main__":`.'
         )
-    path, options = _job_file(source), _take_options(command, state, given)
+    path, options = job_file(source), _take_options(command, state, given)
     classes: dict[str, type] = {}
-    keys = given if path else given | {"task": source}
-    if not isinstance(keys.get("algorithm", {}), Mapping):
-        keys["algorithm"] = {"name": keys["algorithm"]}
-    job = build_job(path, [nested(key, _plain(key, keys[key], classes)) for key in keys])
+
+    def carry(kind: type) -> str:
+        classes[kind.__name__] = kind
+        return f"{carried.__name__}:{kind.__name__}"
+
+    job = build_job(path, job_keys(given if path else given | {"task": source}, carry))
     if classes and options.get("ray"):
         raise FedstrideError(
             f"{' and '.join(classes)} would have to reach Ray as a pickle, which is never "
@@ -80,11 +82,11 @@ def _call(
     return read_result(job, classes, folder, state)
 
 
-def _path(location: Location) -> Path:
+def absolute(location: Location) -> Path:
     return Path(location).expanduser().absolute()
 
 
-def _job_file(source: object) -> Path | None:
+def job_file(source: object) -> Path | None:
     if isinstance(source, type) and issubclass(source, Task):
         return None
     if not isinstance(source, (str, os.PathLike)):
@@ -92,7 +94,7 @@ def _job_file(source: object) -> Path | None:
             f"The job must be a file or a subclass of fedstride.Task, not {source!r:.80}. "
             "A task's own arguments go in options={...}."
         )
-    if not (path := _path(source)).is_file():
+    if not (path := absolute(source)).is_file():
         raise FedstrideError(f"The job file {path} does not exist.")
     return path
 
@@ -112,21 +114,29 @@ def _take_options(command: click.Command, state: Path, given: dict[str, Any]) ->
     return options
 
 
-def _plain(key: str, value: Any, classes: dict[str, type]) -> Any:
+def job_keys(keys: Mapping[str, Any], name_of: Callable[[type], str]) -> list[dict[str, Any]]:
+    """The changes that these arguments make to a job. `name_of` gives a class its name there."""
+    if not isinstance(keys.get("algorithm", {}), Mapping):
+        keys = {**keys, "algorithm": {"name": keys["algorithm"]}}
+    return [nested(key, _plain(key, value, name_of)) for key, value in keys.items()]
+
+
+def _plain(key: str, value: Any, name_of: Callable[[type], str]) -> Any:
     """The value as a job holds it: a class becomes a name, and a path becomes absolute."""
     if key in ("task", "algorithm.name") and isinstance(value, type):
-        classes[value.__name__] = value
-        return f"{carried.__name__}:{value.__name__}"
+        return name_of(value)
     match value.tolist() if hasattr(value, "tolist") else value:  # numpy's and torch's numbers
         case str() | os.PathLike() as text:
-            is_file = key in ("task", "algorithm.name") and ".py:" in str(text)
-            return os.fspath(_path(text) if is_file or key == "workers.data[]" else text)
+            is_file = key == "weights" or (
+                key in ("task", "algorithm.name") and ".py:" in str(text)
+            )
+            return os.fspath(absolute(text) if is_file or key == "workers.data[]" else text)
         case bool() | int() | float() as number:
             return number
         case list() | tuple() as items:
-            return [_plain(f"{key}[]", each, classes) for each in items]
+            return [_plain(f"{key}[]", each, name_of) for each in items]
         case Mapping() if all(isinstance(name, str) for name in value):
-            return {name: _plain(f"{key}.{name}", each, classes) for name, each in value.items()}
+            return {name: _plain(f"{key}.{name}", each, name_of) for name, each in value.items()}
     raise FedstrideError(
         f"{key.removesuffix('[]')} cannot hold {value!r:.60}. A job holds text, numbers, True or "
         "False, and lists and dicts of them, with text for keys. Leave a key out for its default."

@@ -4,7 +4,17 @@ import sys
 
 import click
 
-from fedstride.cli import administer, audit, check, options, start, train, worker
+from fedstride.cli import (
+    administer,
+    approval,
+    audit,
+    check,
+    options,
+    standing,
+    start,
+    train,
+    worker,
+)
 from fedstride.common import logs, shutdown
 from fedstride.launch.errors import reporting_errors
 
@@ -13,8 +23,10 @@ from fedstride.launch.errors import reporting_errors
     commands=[
         *start.COMMANDS,
         *train.COMMANDS,
+        *standing.COMMANDS,
         *administer.COMMANDS,
         *worker.COMMANDS,
+        *approval.COMMANDS,
         *audit.COMMANDS,
         *check.COMMANDS,
     ],

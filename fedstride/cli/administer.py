@@ -42,12 +42,25 @@ def status(state: CoordinatorFolder, as_json: bool, watch: bool) -> None:
     "--metric", metavar="NAME", help="Lead with it.  [default: a pooled score, accuracy or loss]"
 )
 def report(folders: tuple[Path, ...], out: Path, metric: str | None) -> None:
-    """Write one HTML page about the runs in these state folders."""
+    """Write one HTML page about the runs in these state folders, or in a standing coordinator's."""
     from fedstride.report.page import write_report
 
+    runs = [run for path in folders for run in _runs_in(path)]
     gc.disable()  # reading makes millions of objects and no cycles; this saves up to a third
-    write_report(folders, out, metric)
+    write_report(runs, out, metric)
     log.info("the report is %s", out)
+
+
+def _runs_in(path: Path) -> list[Path]:
+    from fedstride.coordinator.folder import CoordinatorFolder
+    from fedstride.coordinator.standing.queue import Queue
+
+    if not (state := CoordinatorFolder(path)).jobs.exists():
+        return [path]
+    runs = (state.run_folder(job.name) for job in Queue.of(state).jobs)
+    if not (begun := [run.path for run in runs if run.progress.exists()]):
+        raise FedstrideError(f"No job has started in {path}.")
+    return begun
 
 
 @click.command()
@@ -70,6 +83,7 @@ def invite(
     from fedstride.common.storage import files
     from fedstride.coordinator.membership import invitations
 
+    state = state.federation
     give_up = time.monotonic() + _STARTUP_SECONDS  # for a coordinator started a moment ago
     while advertise is None:
         if state.exists() and (known := invitations.recorded_address(state)):

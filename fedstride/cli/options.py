@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -50,6 +51,12 @@ def _coordinator_folder(context: click.Context, parameter: click.Parameter, path
     return CoordinatorFolder(path)
 
 
+def _tracking_uri(context: click.Context, parameter: click.Parameter, uri: str | None) -> object:
+    if uri and re.fullmatch(r"[\w.-]+:\d+/?", uri):  # which would be taken for a folder
+        raise click.BadParameter(f"A server needs its scheme, as in http://{uri}.")
+    return uri
+
+
 _state = partial(
     option, "--state", type=PATH, metavar="DIR", required=True, help="The state folder."
 )
@@ -64,4 +71,13 @@ settings = click.option(  # FEDSTRIDE_SET is read with the job, so that these ad
 )
 device = option("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps.")
 threads = option("--threads", type=click.IntRange(1), help="Cap each process's compute threads.")
+tensorboard = option(
+    "--tensorboard", is_flag=True, help="Write TensorBoard events into the run's folder."
+)
+mlflow = option(
+    "--mlflow",
+    metavar="URI",
+    callback=_tracking_uri,
+    help="Log runs to this MLflow tracking URI, or local folder.",
+)
 json_logs = partial(option, "--json-logs", is_flag=True, help="Log one JSON object a line.")

@@ -45,6 +45,11 @@ _OPTIONS = [
         is_flag=True,
         help="Let a job send the model that this site trains alone to the other sites.",
     ),
+    options.option(
+        "--share-tracebacks",
+        is_flag=True,
+        help="Send the coordinator the whole traceback of a failure, which may quote data.",
+    ),
 ]
 
 
@@ -59,6 +64,7 @@ def policy_options(command: Callable[..., None]) -> Callable[..., None]:
         require_epsilon: float | None,
         require_delta: float,
         allow_cross_site: bool,
+        share_tracebacks: bool,
         **others: Any,
     ) -> None:
         from fedstride.common.job.schema import Guarantee
@@ -73,7 +79,7 @@ def policy_options(command: Callable[..., None]) -> Callable[..., None]:
         limit = Guarantee(epsilon=require_epsilon, delta=require_delta) if require_epsilon else None
         pins = read_pins(peers) if peers else frozenset()
         policy = SitePolicy(
-            require_secure_aggregation, limit, allow_cross_site, pins, min_peers or 0
+            require_secure_aggregation, limit, allow_cross_site, pins, min_peers or 0, share_tracebacks
         )
         command(policy=policy, **others)
 

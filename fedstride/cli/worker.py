@@ -14,8 +14,19 @@ if TYPE_CHECKING:
     from fedstride.worker.privacy.policy import SitePolicy
 
 
+class _Texts(click.types.StringParamType):
+    envvar_list_splitter = "\n"  # since a path may hold spaces and colons
+
+
 @click.command()
-@options.option("--task", metavar="FILE:CLASS", required=True, help="The task that this site runs.")
+@options.option(
+    "--task",
+    "tasks",
+    type=_Texts(),
+    metavar="FILE:CLASS",
+    multiple=True,
+    help="A task that this site runs. Repeatable. Under --ask, a job may bring its own.",
+)
 @options.state
 @options.option(
     "--invite",
@@ -23,31 +34,53 @@ if TYPE_CHECKING:
     metavar="FILE",
     help="The file that holds the invitation, or - for standard input. Needed once.",
 )
-@options.option("--data", type=options.PATH, help="Given to the task as site.data.")
+@options.option(
+    "--data",
+    type=_Texts(),
+    metavar="PATH",
+    multiple=True,
+    help="Given to the task as site.data. One for all tasks, or one for each in their order.",
+)
 @options.option("--algorithm", metavar="FILE:CLASS", help="The job's algorithm, if it is your own.")
 @options.endpoint("--coordinator", help="Connect here, not to the invitation's address.")
 @policy_options
-@options.option("--stay", is_flag=True, help="When the job ends, wait for the next.")
+@options.option("--stay", is_flag=True, help="Outlive each job, even one that fails or crashes.")
+@options.option("--ask", is_flag=True, help="Hold each job until `fedstride approve` allows it.")
+@options.option("--adapted", is_flag=True, help="Run a task whose code differs from the job's.")
 @options.device
 @options.threads
 def worker(
     state: Path,
     invite: Path | None,
-    data: Path | None,
+    tasks: tuple[str, ...],
+    data: tuple[str, ...],
     coordinator: Endpoint | None,
     policy: SitePolicy,
     stay: bool,
+    ask: bool,
+    adapted: bool,
     **host: Any,
 ) -> None:
     """Join a federation, or rejoin it."""
+    from fedstride.launch import staying
     from fedstride.worker.folder import WorkerFolder
     from fedstride.worker.main import Membership, work
     from fedstride.worker.rpc.identity import read_invitation
+    from fedstride.worker.tasks import Offer, SiteTasks
     from fedstride.worker.training.task_session import Host
 
     invitation = partial(read_invitation, invite)
-    membership = Membership(WorkerFolder(state), invitation, coordinator, policy)
-    work(membership, Host(folder=Path(), **host), data, stay)
+    membership = Membership(WorkerFolder(state), invitation, coordinator, policy, ask)
+    if not (tasks or ask):
+        raise click.UsageError("Missing option '--task'. Only under --ask can a job bring its own.")
+    if len(data) > 1 and len(data) != len(tasks):
+        raise click.UsageError("Give --data once, or once for each --task.")
+    names = tasks or ("",)
+    paths = [*map(Path, data)] * (1 if data[1:] else len(names)) or [None] * len(names)
+    offers = [
+        Offer(Host(name, Path(), **host), path) for name, path in zip(names, paths, strict=True)
+    ]
+    (staying.stay if stay else work)(membership, SiteTasks(offers, adapted))
 
 
 COMMANDS = [worker, key]

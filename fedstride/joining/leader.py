@@ -108,7 +108,7 @@ class WorkerThread(LocalTrainer):
 
     def _serve(self, worker: Worker) -> None:
         try:
-            worker.serve(stay=False)
+            worker.serve()
         except BaseException as failure:
             self._work_items.put(failure)
         else:
@@ -151,7 +151,7 @@ def _restore_final(state: WorkerFolder, model: nn.Module) -> None:
 
 
 def _load_final(state: WorkerFolder, model: nn.Module) -> bool:
-    record, store = files.read_record(state.final, _FinalRecord), GlobalStore(state.globals)
+    record, store = files.read_record(state.final, _FinalRecord), GlobalStore(state)
     session = ScriptSession(pb.RunInfo.FromString(bytes.fromhex(record.welcome)), model)
     if not session.has_frozen and (frozen := store.find(session.frozen)):
         session.load_frozen(frozen)

@@ -18,19 +18,21 @@ def reporting_errors(process: str = "") -> Iterator[None]:
     except Exception as error:
         if shutdown.stopping.is_set():  # a mere effect of the signal, whose thread will exit
             threading.Event().wait()
-        shown = _worth_a_traceback(error)
-        trace = "".join(traceback.format_exception(shown)) if shown else ""
-        if is_json():
-            log.error(
-                "%s", describe(error), extra={"fields": {"traceback": trace} if trace else {}}
-            )
-        else:
-            last = f"{process}: " * bool(process) + f"error: {describe(error)}"
-            sys.stderr.write("".join(plain(line) + "\n" for line in [*trace.splitlines(), last]))
+        report_error(error, process)
         sys.exit(1)
 
 
-def _worth_a_traceback(error: Exception) -> BaseException | None:
+def report_error(error: BaseException, process: str = "") -> None:
+    shown = _worth_a_traceback(error)
+    trace = "".join(traceback.format_exception(shown)) if shown else ""
+    if is_json():
+        log.error("%s", describe(error), extra={"fields": {"traceback": trace} if trace else {}})
+    else:
+        last = f"{process}: " * bool(process) + f"error: {describe(error)}"
+        sys.stderr.write("".join(plain(line) + "\n" for line in [*trace.splitlines(), last]))
+
+
+def _worth_a_traceback(error: BaseException) -> BaseException | None:
     if isinstance(error, TaskError):
         return error.__cause__
     is_explained = isinstance(error, FedstrideError) or getattr(error, "filename", None)

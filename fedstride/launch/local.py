@@ -19,6 +19,7 @@ from fedstride.monitor.watching import watching
 from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.main import Membership, work
 from fedstride.worker.privacy.policy import SitePolicy
+from fedstride.worker.tasks import Offer, SiteTasks
 from fedstride.worker.training.task_session import Host
 
 
@@ -43,9 +44,8 @@ def run_locally(launch: Launch, *, quiet: bool = False) -> None:
             known = invitations.recorded_address(state)
             assert known
             address = Address.parse(known.advertised)
-            for index in range(count):
-                name = f"site-{index}"
-                own = WorkerFolder(path / "workers" / name)
+            for index, name in enumerate(job.workers.names()):
+                own = WorkerFolder(path / "workers" / f"site-{index}")
                 # Invited here, in order, since that order gives each site its index.
                 line = "" if own.identity.exists() else invitations.invite(state, name, address, 24)
                 site = Membership(own, partial(Credential.from_invitation, line), address, policy)
@@ -72,7 +72,7 @@ def _coordinate(launch: Launch, host: server.Host, notify: Connection) -> None:
 
 def _work(membership: Membership, host: Host, data: Path | None) -> None:
     with suppress(Halted):  # the coordinator says why
-        work(membership, host, data)
+        work(membership, SiteTasks([Offer(host, data)]))
 
 
 def _wait_for_end(coordinator: BaseProcess, workers: list[BaseProcess]) -> None:

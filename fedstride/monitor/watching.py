@@ -20,11 +20,11 @@ from rich.text import Text
 
 from fedstride.common import shutdown
 from fedstride.common.errors import FedstrideError, describe
-from fedstride.common.logs import log, plain
+from fedstride.common.logs import listing, log, plain
 from fedstride.common.transport.address import Address
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.metrics import HistoryReader, Line
-from fedstride.coordinator.status import Status, WorkerStatus, read_status
+from fedstride.coordinator.status import JobStatus, Status, WorkerStatus, read_status
 
 _LIVE_WORKERS = 12
 _INTERVAL = 0.5  # seconds between looks, under `status --watch`
@@ -35,6 +35,8 @@ class Monitors(NamedTuple):
     prometheus: Address | None = None
     mlflow: Callable[[Status], None] | None = None
     """What `mlflow_process.exporting` yields."""
+    is_live: bool = True
+    """Whether a terminal gets a live display, which only one run at a time can have."""
 
 
 @contextmanager
@@ -46,7 +48,8 @@ def watching(state: CoordinatorFolder, monitors: Monitors) -> Iterator[Callable[
     """
     new_lines = HistoryReader(state.metrics, Line, skips_damage=True)
     with ExitStack() as stack:
-        of_status = [_until_it_fails("the live display", stack.enter_context(live_progress()))]
+        live = [stack.enter_context(live_progress())] if monitors.is_live else []
+        of_status = [_until_it_fails("the live display", show) for show in live]
         if os.isatty(2):
             stack.callback(_discard_closed_stderr)
         of_rounds: list[Callable[[Line], None]] = []
@@ -113,6 +116,25 @@ def print_status(status: Status) -> None:
             console.print(Text(plain(line)), soft_wrap=True)
     if status.workers:
         console.print(_table(status.workers))
+    lines = status.traceback.splitlines()
+    for worker in status.workers:
+        if worker.traceback or (worker.failure and worker.failure not in worker.state):
+            lines += [
+                f"{worker.name} last left with: {worker.failure}",
+                *worker.traceback.splitlines(),
+            ]
+    for line in lines:
+        console.print(Text(plain(line)), soft_wrap=True)
+
+
+def print_jobs(jobs: list[JobStatus]) -> None:
+    table = Table("job", "submitted (UTC)", "sites", "state", "", box=None, pad_edge=False)
+    for job in jobs:
+        sites, submitted = listing(job.sites or ["all"], most=3), f"{job.submitted:%Y-%m-%d %H:%M}"
+        cells = job.name, submitted, sites, job.progress(), job.error or job.waiting_for
+        table.add_row(*(Text(plain(cell)) for cell in cells))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    console.print(table if jobs else "No job has been submitted.")
 
 
 @contextmanager
@@ -128,13 +150,18 @@ def live_progress(*, stderr: bool = True) -> Iterator[Callable[[Status], None]]:
 
 
 def _headline(status: Status) -> str:
+    if status.jobs is not None:
+        running = sum(job.state == "running" for job in status.jobs)
+        return f"{status.state}: jobs running {running}, queued {len(status.jobs) - running}"
     return f"{status.state}: {status.round} of {status.rounds or '?'} rounds finished"
 
 
 def _details(status: Status) -> list[str]:
     latest = [f"round {status.latest.round}: {status.latest.summary()}"] if status.latest else []
     early_end = [f"stopped early: {status.early_end}"] if status.early_end else []
-    return [*latest, *early_end, status.waiting_for]
+    running = (job for job in status.jobs or () if job.state == "running")
+    jobs = [f"{job.name}: {job.progress()}; {job.waiting_for}".rstrip("; ") for job in running]
+    return [*latest, *early_end, *jobs, status.waiting_for]
 
 
 def _panel(status: Status) -> RenderableType:
@@ -147,7 +174,7 @@ def _panel(status: Status) -> RenderableType:
     hidden = len(status.workers) - _LIVE_WORKERS
     return Group(
         Text(),
-        bar,
+        bar if status.jobs is None else Text(_headline(status), "bold"),
         *(Text(plain(line), no_wrap=True, overflow="ellipsis") for line in _details(status)),
         *([_table(status.workers[:_LIVE_WORKERS])] if status.workers else []),
         Text(f"and {hidden} more" * (hidden > 0), "dim"),
@@ -157,9 +184,15 @@ def _panel(status: Status) -> RenderableType:
 def _table(workers: list[WorkerStatus]) -> Table:
     table = Table("worker", "examples", "last counted", "state", box=None, pad_edge=False)
     for worker in workers:
-        cells = worker.name, worker.examples, worker.last_counted, worker.state
+        cells = worker.name, worker.examples, worker.last_counted, _activity(worker)
         table.add_row(*(Text("-" if cell is None else plain(str(cell))) for cell in cells))
     return table
+
+
+def _activity(worker: WorkerStatus) -> str:
+    place = f", step {worker.step}" if worker.step else f", batch {worker.batches}"
+    stall = f", where it has been for {worker.stalled} s" * bool(worker.stalled)
+    return worker.state + (place + stall) * (worker.batches is not None)
 
 
 def follow(state: CoordinatorFolder, *, as_json: bool) -> None:

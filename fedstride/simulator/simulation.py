@@ -14,13 +14,14 @@ from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, map_file
 from fedstride.common.training.devices import DeviceChoice
 from fedstride.common.training.loading import find_task
-from fedstride.coordinator.loop import snapshot
 from fedstride.coordinator.rounds.round import Wait
 from fedstride.coordinator.rounds.scheduler import TICK
 from fedstride.coordinator.run.actions import AddNoise, Aggregate, Notify, Spooled, Withdraw
 from fedstride.coordinator.run.executor import Executor
+from fedstride.coordinator.run.job_code import JobCode
 from fedstride.coordinator.run.state import Member
 from fedstride.coordinator.status import State
+from fedstride.coordinator.status_writer import snapshot
 from fedstride.launch import Launch, processes
 from fedstride.monitor.watching import watching
 from fedstride.proto import federation_pb2 as pb
@@ -74,7 +75,8 @@ def open_simulation(launch: Launch, runners: int | None, ray: str | None) -> Ite
             size = min(size, gpus or max(1, processes.cores() // threads))
         with _open_pool(host, size, state.path, ray) as pool:
             anchored = _is_anchored(job, folder)
-            executor = Executor(job, folder, state, device, threads, keeps_anchors=anchored)
+            code = JobCode(job, folder, state, device, threads)
+            executor = Executor(job, state, code, keeps_anchors=anchored)
             yield Simulation(executor, pool, data)
 
 
@@ -109,8 +111,8 @@ class Simulation:
                 f"The run in {executor.store.folder.path} has more than workers.count = {count} "
                 "sites. Use another --state folder for a new run."
             )
-        for index in range(count):
-            roster.join(f"site-{index}", index, now=0)
+        for index, name in enumerate(self.run.job.workers.names()):
+            roster.join(name, index, now=0)
         self._unchecked = set(self.run.state.site_blobs(anchored=executor.keeps_anchors))
         """The sites' files that an earlier process left."""
         pool.open_session(self._scheduler.assignments.run_info("", 0).SerializeToString())

@@ -15,7 +15,7 @@ from fedstride.worker.training.hooks import Inputs
 
 def write_site_results(executor: Executor, find: Find) -> None:
     """A site whose model is the published one gets hard links, so thousands take no space."""
-    store, scheduler, host = executor.store, executor.run.scheduler, executor.host
+    store, scheduler = executor.store, executor.run.scheduler
     manifest, published = scheduler.assignments.manifest, store.folder
     frozen = manifest.frozen.cut(map_file(store.path(executor.run.state.model.frozen)))
 
@@ -25,13 +25,13 @@ def write_site_results(executor: Executor, find: Find) -> None:
 
     files.remove_folder(sites := published.path / "workers")
     files.make_folder(sites)
-    for name in scheduler.roster.members:
-        folder, end = WorkerFolder(sites / name), scheduler.directive(name).end
+    for name, index in scheduler.roster.members.items():
+        folder, end = WorkerFolder(sites / f"site-{index}"), scheduler.directive(name).end
         folder.path.mkdir(mode=0o700)
         if end.own or manifest.personal.tensors:
             final = gather(write_results(folder, end, manifest, frozen, gather))
-            if host and host.saves:
-                host.save(final.start, final.state.get("personal"), folder.saved)
+            if executor.saves:
+                executor.code.save(final.start, final.state.get("personal"), folder.saved)
             continue
         folder.model.hardlink_to(published.model)
         if published.saved.exists():

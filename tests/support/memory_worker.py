@@ -11,8 +11,9 @@ from fedstride.common.storage.blobs import Blob
 from fedstride.common.training.devices import DeviceChoice
 from fedstride.common.training.weights import Weights
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.audit.log import Audit
 from fedstride.worker.folder import WorkerFolder
-from fedstride.worker.loop import Worker
+from fedstride.worker.loop import Plan, Worker
 from fedstride.worker.privacy.policy import NO_POLICY
 from fedstride.worker.rpc.directives import Directive
 from fedstride.worker.storage.store import GlobalStore
@@ -42,7 +43,7 @@ class Bench:
         self.state = WorkerFolder(folder / "site")
         self.state.create()
         self.keys = {"local": {"lr": 0.5}, "algorithm": {"name": "fedavg"}} | keys
-        self.directives, self.store = self, GlobalStore(self.state.globals)
+        self.directives, self.store = self, GlobalStore(self.state)
         self.globals, self.sent, self.verdicts = {}, [], []
         self.trainings = self.sessions = self.acknowledged = 0
 
@@ -60,19 +61,23 @@ class Bench:
         run_info.frozen.CopyFrom(Blob.of([]).to_proto())
         return Directive(run_info, message, b"")
 
-    def serve(self, *script, stay=False, policy=NO_POLICY):
+    def serve(self, *script, policy=NO_POLICY):
         """Until the worker returns, or has taken all of the script."""
-        self.worker = Worker(self.state, self, self, self._open_session, policy)
-        return self.go_on(*script, stay=stay)
+        self.audit = Audit(self.state)
+        self.worker = Worker(self.state, self, self, self._plan, policy)
+        return self.go_on(*script)
 
-    def go_on(self, *script, stay=False):
+    def go_on(self, *script):
         """In the same life."""
         self.script = [x if isinstance(x, Directive) else self.directive(x) for x in script]
-        self.worker.serve(stay=stay)
+        self.worker.serve()
         return self
 
     def weights(self):
         return [np.frombuffer(data, "f4").item() for _, data in self.sent if data]
+
+    def _plan(self, worker, directive):
+        return Plan(lambda: self._open_session(directive.run_info))
 
     def _open_session(self, run_info):
         session = TaskSession(run_info, Pull, DeviceChoice("cpu"))
@@ -92,7 +97,7 @@ class Bench:
         self.patience = patience
         return self.script.pop(0) if self.script else None
 
-    def announce_ready(self, run_info):
+    def announce(self, run_info, news):
         pass
 
     def acknowledge_end(self):

@@ -195,9 +195,9 @@ def test_four_rows_by_hand():
     assert details.roc == [(0, 0), (0, 0.5), (0.5, 0.5), (0.5, 1), (1, 1)]
     assert details.precision_recall == [(0, 1), (0.5, 1), (1, 0.6667)]
     assert details.calibration == [(0.15, 0, 1), (0.35, 1, 1), (0.65, 0, 1), (0.85, 1, 1)]
-    # DeLong: each class has the placements 1/2 and 1, so the variance is 2 * (1/8) / 2.
-    # That is as wide as (3/16) / (1/8) = 1.5 trials.
-    assert details.intervals["auroc"] == pytest.approx((0.1613, 0.9791), abs=1e-3)
+    # DeLong: each class has the placements 1/2 and 1, and one more row adds 3/16.
+    # So the variance is 2 * (1/8 + 3/16) / 4, which is as wide as (3/16) / (5/32) = 1.2 trials.
+    assert details.intervals["auroc"] == pytest.approx((0.1362, 0.9828), abs=1e-3)
 
 
 def test_a_perfect_score_has_an_interval_and_a_no_skill_rate():

@@ -1,4 +1,4 @@
-"""What a worker does with each directive: resend or retrain, pay or not, refuse, finish, stay."""
+"""What a worker does with each directive: resend or retrain, pay or not, refuse, finish."""
 
 import pytest
 
@@ -56,16 +56,15 @@ def test_the_end_is_recorded_and_shortens_the_wait_until_more_work_comes(bench):
     bench.serve(DONE, bench.assignment())
     assert (bench.acknowledged, bench.sent, bench.patience) == (1, [], None)
     assert bench.serve().patience
-    assert bench.serve(stay=True).patience is None
     assert bench.serve(bench.assignment()).serve().patience is None
 
 
-def test_a_failure_ends_a_worker_unless_it_stays(bench):
+def test_a_failure_ends_a_worker_and_its_update_is_made_again(bench):
     with pytest.raises(Halted, match="it diverged"):
         bench.serve(bench.assignment(), FAILED)
     assert not bench.state.done.exists()
-    bench.serve(bench.assignment(), FAILED, bench.assignment(), DONE, stay=True)
-    assert (bench.acknowledged, bench.trainings) == (3, 3)  # the site may have mended its data
+    bench.serve(bench.assignment(), DONE)
+    assert (bench.acknowledged, bench.trainings) == (2, 2)  # the site may have mended its data
 
 
 def test_a_job_below_the_sites_policy_is_refused_before_its_data_is_read(bench):
@@ -76,7 +75,8 @@ def test_a_job_below_the_sites_policy_is_refused_before_its_data_is_read(bench):
 
 def test_a_round_is_paid_for_once_through_rejections_restarts_and_new_settings(private):
     private.verdicts = [pb.Verdict.REJECTED]
-    private.serve(private.assignment(), private.assignment(attempt=2), FAILED, stay=True)
+    with pytest.raises(Halted):
+        private.serve(private.assignment(), private.assignment(attempt=2), FAILED)
     private.serve(private.directive(private.assignment(), local={"lr": 0.25}))
     assert private.trainings == 1 and private.weights() == private.weights()[:1] * 3
     assert len({first.update.epsilon for first, _ in private.sent}) == 1

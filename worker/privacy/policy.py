@@ -27,6 +27,8 @@ class SitePolicy:
     """The signing keys of the only sites that count as its peers in a secure sum."""
     min_peers: int = 0
     """The fewest sites in a secure sum, itself included."""
+    shares_tracebacks: bool = False
+    """Whether the coordinator is sent the whole traceback of a failure, which may quote data."""
 
     def check(self, offered: Privacy) -> None:
         if (

@@ -23,6 +23,10 @@ class Directive:
         message = self.message
         return message.end.result if message.HasField("end") else message.assignment
 
+    @property
+    def is_withdrawn(self) -> bool:
+        return self._withdrawn.is_set()
+
     def check(self) -> None:
         if self._withdrawn.is_set():
             raise Withdrawn
@@ -46,7 +50,7 @@ class Directives:
         self._changed = threading.Condition()
         self._latest: Directive | None = None
         self._is_new = False
-        self._failure: BaseException | None = None
+        self.failure: BaseException | None = None
 
     def post(self, run_info: pb.RunInfo, message: pb.Directive) -> None:
         """Replace the latest directive. The same one again does not disturb the work on it."""
@@ -63,16 +67,19 @@ class Directives:
 
     def fail(self, failure: BaseException) -> None:
         with self._changed:
-            self._failure = failure
+            self.failure = failure
             if self._latest:
                 self._latest.withdraw()
             self._changed.notify()
 
+    def untaken(self) -> Directive | None:
+        return self._latest if self._is_new else None
+
     def take(self, timeout: float | None = None) -> Directive | None:
         with self._changed:
-            if not self._changed.wait_for(lambda: self._is_new or self._failure, timeout):
+            if not self._changed.wait_for(lambda: self._is_new or self.failure, timeout):
                 return None
-            if self._failure:
-                raise self._failure
+            if self.failure:
+                raise self.failure
             self._is_new = False
             return self._latest

@@ -4,11 +4,10 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
 
-from fedstride.common import limits
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job.conflicts import WORKER_FEATURES
 from fedstride.common.logs import log
@@ -28,12 +27,14 @@ BEATS_PER_LEASE = 6
 
 
 class Link:
-    def __init__(self, identity: Identity) -> None:
+    def __init__(self, identity: Identity, *, asks: bool = False) -> None:
         self.directives = Directives()
-        self._identity = identity
-        self._lease = DEFAULT_LEASE
+        self.progress: Callable[[], pb.Progress | None] = lambda: None
+        self._identity, self._asks = identity, asks
+        self.lease = DEFAULT_LEASE
         self._run_info: pb.RunInfo | None = None
-        self._prepared: pb.RunInfo | None = None
+        self._announced = pb.RunInfo(), pb.Heartbeat()
+        """What each heartbeat says, for as long as the job is this one."""
         self._outgoing: queue.SimpleQueue[pb.Heartbeat | None] = queue.SimpleQueue()
         self._takeovers: deque[float] = deque(maxlen=3)
         self._permanent = PermanentErrors("The stream to the coordinator")
@@ -41,18 +42,20 @@ class Link:
         self._thread = threading.Thread(target=self._run, name="link", daemon=True)
         self._thread.start()
 
-    def announce_ready(self, run_info: pb.RunInfo) -> None:
-        self._prepared = run_info
-        self._outgoing.put(self._heartbeat())
+    def announce(self, run_info: pb.RunInfo, news: pb.Heartbeat) -> None:
+        """Say that the site is ready for this job, waits, or has given it up."""
+        if self._announced != (run_info, news):
+            self._announced = run_info, news
+            self._outgoing.put(self._heartbeat())
 
     def acknowledge_end(self) -> None:
         self._outgoing.put(pb.Heartbeat(dismissed=True))
 
-    def close(self, reason: str = "") -> None:
-        """End the stream. With a reason, the coordinator need not wait out the lease."""
+    def close(self, last: pb.Heartbeat | None = None) -> None:
+        """End the stream. If `last` says why, the coordinator need not wait out the lease."""
         self._closing = True
-        if reason:
-            self._outgoing.put(pb.Heartbeat(leaving=reason[: limits.REASON_LENGTH]))
+        if last is not None and last.leaving:
+            self._outgoing.put(last)
         self._outgoing.put(None)
         if self._run_info is not None:
             self._thread.join(1.5)
@@ -78,15 +81,19 @@ class Link:
 
     def _attend(self) -> grpc.RpcError | None:
         outgoing = self._outgoing = queue.SimpleQueue()
+        outgoing.put(self._heartbeat())
         try:
-            with open_channel(self._identity.credential, self._lease) as channel:
+            with open_channel(self._identity.credential, self.lease) as channel:
                 for message in FederationStub(channel).Attend(self._heartbeats(outgoing)):
                     if message.HasField("renewal"):
                         self._identity.renew(message.renewal.chain)
-                    elif self._run_info is not None:
+                    elif not message.HasField("run_info"):
+                        if self._run_info is None:  # a standing coordinator has no job for the site
+                            self._run_info = pb.RunInfo()
+                            log.info("connected; the coordinator has no job for this site yet")
                         self.directives.post(self._run_info, message)
-                    elif message.run_info.lease_seconds != self._lease:
-                        self._lease = message.run_info.lease_seconds
+                    elif message.run_info.lease_seconds != self.lease:
+                        self.lease = message.run_info.lease_seconds
                         break  # to connect again, with pings to suit it
                     else:
                         self._run_info = message.run_info
@@ -121,7 +128,7 @@ class Link:
     ) -> Iterator[pb.Heartbeat]:
         while True:
             try:
-                heartbeat = outgoing.get(timeout=min(self._lease, 60) / BEATS_PER_LEASE)
+                heartbeat = outgoing.get(timeout=min(self.lease, 60) / BEATS_PER_LEASE)
             except queue.Empty:
                 heartbeat = self._heartbeat()
             if heartbeat is None:
@@ -130,4 +137,8 @@ class Link:
             yield heartbeat
 
     def _heartbeat(self) -> pb.Heartbeat:
-        return pb.Heartbeat(ready=self._run_info is not None and self._prepared == self._run_info)
+        heartbeat, (run_info, news) = pb.Heartbeat(asks=self._asks), self._announced
+        if run_info == self._run_info:
+            heartbeat.MergeFrom(news)
+            heartbeat.MergeFrom(pb.Heartbeat(progress=self.progress()))
+        return heartbeat

@@ -16,6 +16,7 @@ from fedstride.common.storage.partial_file import PartialFile, SpareFiles
 from fedstride.common.tensors.compression import Codec
 from fedstride.common.tensors.packing import Packing
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.training.hooks import Inputs
 
 type Find = Callable[[Blob], Path | None]
@@ -27,12 +28,29 @@ class Lost(Exception):
 
 
 class GlobalStore:
-    def __init__(self, folder: Path) -> None:
-        self._folder = files.make_folder(folder)
+    def __init__(self, state: WorkerFolder) -> None:
+        self._state, self._folder = state, files.make_folder(state.globals)
+        self._run = state.run.read_text() if state.run.exists() else ""
         self._spares = SpareFiles()
         self._mismatched: Blob | None = None
         self.durable: Future[None] = files.in_background(lambda: None)
         """Done when all that was obtained is on the disk; training need not wait for that."""
+
+    def begin_run(self, run: str, frozen: Blob) -> None:
+        """Delete what another run has left, but for its personal tensors and a shared base."""
+        if (run := Blob.of([run.encode()]).digest) != self._run:
+            if self._run:
+                self.durable.result()
+                files.keep_only(self._folder, {frozen.digest})
+            files.write_file(self._state.run, run.encode())
+            self._run = run
+
+    def keep_personal(self, blob: Blob) -> None:
+        """Move it to where it outlasts other runs, since this one may be resumed after them."""
+        kept = files.make_folder(self._state.personal) / f"{self._run}.{blob.digest}"
+        for path in self._folder.glob(f"*.{blob.digest}"):
+            path.replace(kept)
+            files.sync(kept.parent)
 
     def path(self, blob: Blob) -> Path:
         return self._folder / blob.digest
@@ -41,7 +59,9 @@ class GlobalStore:
         """The blob's file, if it is here and whole, by itself or beside any global."""
         if blob.is_at(path := self.path(blob)):
             return path
-        return next(filter(blob.is_at, self._folder.glob(f"*.{blob.digest}")), None)
+        folders = self._folder, self._state.personal
+        paths = (path for folder in folders for path in folder.glob(f"*.{blob.digest}"))
+        return next(filter(blob.is_at, paths), None)
 
     def put(self, pieces: Iterable[Bytes], beside: Blob | None = None) -> Blob:
         """Store a blob. One that is put `beside` a global is kept for as long as that is."""
@@ -60,7 +80,7 @@ class GlobalStore:
     def keep_only(self, blobs: Iterable[Blob]) -> None:
         self.durable.result()
         digests = {blob.digest for blob in blobs}
-        paths = self._folder.iterdir()
+        paths = [*self._folder.iterdir(), *self._state.personal.glob(f"{self._run}.*")]
         self._spares.restock(path for path in paths if digests.isdisjoint(path.name.split(".")))
 
     def _complete(self, part: Path, blob: Blob, download: Callable[[int], Iterable[Bytes]]) -> bool:

@@ -80,6 +80,8 @@ def undo(changes: Changes) -> None:
 class AlgorithmHooks:
     """Train within `round`, call the two hooks around each step, and then call `finish`."""
 
+    steps_taken = 0
+    """In the round under way."""
     extra_seed = ""
     """If it is set, it decides the round's shuffling and dropout in place of the job's seed."""
 
@@ -123,7 +125,7 @@ class AlgorithmHooks:
         return changes
 
     def _open(self, assignment: pb.Assignment, inputs: Inputs, steps: int, optimizer: Any) -> None:
-        self._algorithm = self._new_algorithm()
+        self._algorithm, self.steps_taken = self._new_algorithm(), 0
         if not self._algorithm.anchored:
             inputs = inputs._replace(anchor=None)
         number = assignment.round_id.round
@@ -165,6 +167,7 @@ class AlgorithmHooks:
                 self._algorithm.before_step(self._local)
 
     def after_step(self) -> None:
+        self.steps_taken += 1
         self._follow_freezing()
         with torch.set_grad_enabled(False):  # no_grad, at half its cost
             self._algorithm.after_step(self._local)

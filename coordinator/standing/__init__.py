@@ -1,0 +1,1 @@
+"""A coordinator that stays up, and runs the jobs that are submitted to it."""

@@ -1,0 +1,97 @@
+"""Runs a job's own code in a process of its own, so that no fault in it harms the coordinator."""
+
+import multiprocessing
+import os
+import traceback
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, cast
+
+from fedstride.common import allocator, logs, shutdown
+from fedstride.common.errors import FedstrideError, TaskError, describe
+from fedstride.coordinator.run.job_code import JobCode
+
+# The server imports torch once, and forks a process for each job. This one has gRPC's threads.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_PRELOADED = [__name__, "fedstride.coordinator.run.task_host"]
+
+
+class CodeFailure(FedstrideError):
+    def __init__(self, text: str, trace: str = "") -> None:
+        super().__init__(text)
+        self.trace = trace
+
+
+def start_server() -> None:
+    """Begin to import torch now, so that the first job need not wait for it."""
+    from multiprocessing import forkserver
+
+    _CONTEXT.set_forkserver_preload(_PRELOADED)
+    forkserver.ensure_running()
+
+
+class JobProcess:
+    """Its `code` has JobCode's methods, and calls them in the process."""
+
+    def __init__(self, code: JobCode, folder: Path, name: str) -> None:
+        """The process works in `folder`, so that the task finds its files by relative paths."""
+        self._pipe, theirs = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_serve, args=(code, folder, name, theirs))
+        self._process.start()
+        theirs.close()
+        self.code = cast(JobCode, _Remote(self))
+
+    def call(self, method: str, *arguments: object) -> Any:
+        try:
+            self._pipe.send((method, arguments))
+            # With a timeout: the DataLoader processes of a killed one hold its pipe open.
+            while not self._pipe.poll(0.5):
+                if not self._process.is_alive():
+                    raise EOFError
+            result, failure = self._pipe.recv()
+        except EOFError, ConnectionError:
+            self._process.join()
+            how = shutdown.describe_exit(self._process.exitcode)
+            raise CodeFailure(f"The process that runs the job's code {how}.") from None
+        if failure:
+            raise CodeFailure(*failure)
+        return result
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._process.join()
+        self._process.close()
+        self._pipe.close()
+
+
+class _Remote:
+    def __init__(self, process: JobProcess) -> None:
+        self._process = process
+
+    def __getattr__(self, method: str) -> object:
+        return partial(self._process.call, method)
+
+
+def _serve(code: JobCode, folder: Path, name: str, pipe: Connection) -> None:
+    logs.start_logging(name)
+    shutdown.exit_on_signals(with_parent=True)
+    shutdown.on_signal(partial(logs.log.setLevel, "ERROR"))
+    allocator.reuse_freed_buffers()
+    os.chdir(folder)
+    multiprocessing.set_start_method(None, force=True)  # so that a DataLoader's is the usual one
+    while True:
+        try:
+            method, arguments = pipe.recv()
+        except EOFError:
+            return
+        try:
+            pipe.send((getattr(code, method)(*arguments), None))
+        except Exception as error:
+            shown = error.__cause__ if isinstance(error, TaskError) else error
+            is_plain = isinstance(shown, FedstrideError)
+            trace = "" if is_plain else "".join(traceback.format_exception(shown))
+            pipe.send((None, (describe(error), trace)))

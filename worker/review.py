@@ -73,7 +73,7 @@ def _leaves(recipe: Recipe, request: Request) -> Iterator[str]:
             yield f"any sums that the job's own algorithm asks for, {form}"
         yield "the numbers of examples and steps, and the mean of each loss and metric"
         if recipe.scores:
-            yield f"counts and histograms of the predictions, for {', '.join(recipe.scores)}, {form}"
+            yield f"counts and histograms of predictions, for {', '.join(recipe.scores)}, {form}"
     if local.baseline or local.finetune:
         yield "the same scores of the models that this site trains for itself"
     if local.cross_site:

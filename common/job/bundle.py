@@ -25,7 +25,7 @@ class Bundle(BaseModel):
     @classmethod
     def of(cls, task: str, algorithm: str | None, folder: Path) -> Bundle:
         """Raises ValueError if it names an installed module, which each site must have itself."""
-        names, contents = {}, {}
+        names, contents = dict[str, str](), dict[str, bytes]()
         for part, name in (("task", task), ("algorithm", own_algorithm(algorithm))):
             if name:
                 source = Source.of(name, folder)

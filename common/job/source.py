@@ -67,7 +67,7 @@ def code_of(task: str, algorithm: str | None, folder: Path) -> pb.Code:
 
 
 def _locate(place: str, folder: Path) -> tuple[Path, list[Path], str]:
-    """The folder that imports start from, the first files, and the one package to follow, if any."""
+    """The folder that imports start from, the first files, and any one package to keep to."""
     if place.endswith(".py"):
         if not (path := folder / place).is_file():
             raise FedstrideError(f"The file {path} does not exist.")

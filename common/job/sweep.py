@@ -18,7 +18,7 @@ def parse_sweep(texts: Sequence[str]) -> dict[str, list[object]]:
         key, _, given = (part.strip() for part in text.partition("="))
         if not (key and given) or key in sweep:
             raise FedstrideError(
-                f"--sweep takes KEY=A,B,..., once for each key, as in local.lr=0.01,0.1, not {text!r}."
+                f"--sweep takes KEY=A,B,... once for a key, as in local.lr=0.01,0.1, not {text!r}."
             )
         values = parse_value(f"[{given}]")
         bare = [parse_value(each.strip()) for each in given.split(",")]

@@ -49,11 +49,11 @@ class JobCode:
         self, job: Job, files: Path, folder: CoordinatorFolder, device: str, threads: int | None
     ) -> None:
         """`files` is where the job's files are. Nothing is imported before `open`."""
-        self._job, self._files, self._store = job, files, RunStore(folder)
+        self._job, self._files, self._folder = job, files, folder
         self._device, self._threads = device, threads
 
     def open(self) -> Opened:
-        job, store = self._job, self._store
+        job, store = self._job, RunStore(self._folder)
         code = code_of(job.task, job.algorithm.name, self._files) if job.task else None
         bundle = self._bundle() if job.task else []
         host, weights = start.initial_model(job, self._files, self._device, self._threads)
@@ -61,7 +61,7 @@ class JobCode:
         state, manifest = start.open_state(store, job, weights), weights.manifest
         if code:
             resume.adopt_code(state, code, store.put(bundle) if bundle else None)
-        self._state, self._packing = state, manifest.moving
+        self._store, self._state, self._packing = store, state, manifest.moving
         guesses = isinstance(weights, WeightsFile) and weights.guesses_roles
         updater = GlobalUpdater(job, store, state, manifest.moving, guesses_roles=guesses)
         if host:

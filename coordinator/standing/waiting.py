@@ -1,12 +1,12 @@
 """Waits for submitted jobs, from another process."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.coordinator.folder import CoordinatorFolder
-from fedstride.coordinator.standing.queue import Queue
+from fedstride.coordinator.standing.queue import Queue, QueuedJob
 from fedstride.coordinator.status import read_jobs, read_status
 
 _INTERVAL = 0.1
@@ -27,8 +27,12 @@ def wait_for(names: Collection[str], state: CoordinatorFolder) -> None:
                 shown[job.name] = line
         time.sleep(_INTERVAL)
         queue.refresh()
+    _report(map(queue.find, names), state)
+
+
+def _report(jobs: Iterable[QueuedJob], state: CoordinatorFolder) -> None:
     failures = []
-    for job in map(queue.find, names):
+    for job in jobs:
         folder = state.run_folder(job.name)
         if job.state == "done":
             log.info("%s is done: the model is %s", job.name, folder.model)

@@ -14,7 +14,7 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.job.reading import build_job
 from fedstride.common.job.sweep import variants
 from fedstride.common.training.task import Task
-from fedstride.common.transport.address import Address
+from fedstride.common.transport.address import Endpoint, parse_endpoint
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.membership import invitations
 from fedstride.coordinator.standing import submission, waiting
@@ -91,10 +91,10 @@ def cancel(name: str, state: Location) -> None:
     Queue.of(CoordinatorFolder(absolute(state))).cancel(name)
 
 
-def _address(folder: CoordinatorFolder) -> Address:
+def _address(folder: CoordinatorFolder) -> Endpoint:
     if not (known := invitations.recorded_address(folder)):
         raise FedstrideError(f"No coordinator has started in {folder.path}.")
-    return Address.parse(known.advertised)
+    return parse_endpoint(known.advertised)
 
 
 def _file_of(kind: type) -> str:

@@ -76,7 +76,7 @@ def worker(
     if len(data) > 1 and len(data) != len(tasks):
         raise click.UsageError("Give --data once, or once for each --task.")
     names = tasks or ("",)
-    paths = [*map(Path, data)] * (1 if data[1:] else len(names)) or [None] * len(names)
+    paths = [Path(x) if x else None for x in (data if data[1:] else (data or ("",)) * len(names))]
     offers = [
         Offer(Host(name, Path(), **host), path) for name, path in zip(names, paths, strict=True)
     ]

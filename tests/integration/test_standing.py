@@ -88,7 +88,7 @@ class Standing(Federation):
 
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
-    """Its tests run in order, on the same coordinator and the same two workers."""
+    """Its tests share one coordinator and two workers, which must outlive them all."""
     with Standing(tmp_path_factory.mktemp("standing")) as hub:
         hub.start().staying = [hub.site("a"), hub.site("b", "--share-tracebacks")]
         yield hub

@@ -79,7 +79,12 @@ def policy_options(command: Callable[..., None]) -> Callable[..., None]:
         limit = Guarantee(epsilon=require_epsilon, delta=require_delta) if require_epsilon else None
         pins = read_pins(peers) if peers else frozenset()
         policy = SitePolicy(
-            require_secure_aggregation, limit, allow_cross_site, pins, min_peers or 0, share_tracebacks
+            require_secure_aggregation,
+            limit,
+            allow_cross_site,
+            pins,
+            min_peers or 0,
+            share_tracebacks,
         )
         command(policy=policy, **others)
 

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from fedstride.common.errors import FedstrideError
 from fedstride.common.transport.address import parse_endpoint
 from fedstride.joining.evaluation import Evaluate
+from fedstride.joining.followers import follow
 from fedstride.joining.leader import WorkerThread, lead
-from fedstride.joining.ranks import Ranks, follow
+from fedstride.joining.ranks import Ranks
 from fedstride.joining.script import Round, Script
 from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.main import Membership, open_worker
@@ -87,16 +88,14 @@ def start(script: Script, membership: Membership) -> Generator[Round]:
 
 
 def planned_rounds(membership: Membership) -> int:
-    """Asks the coordinator for the job's rounds, and takes no part. 1 once the job is over."""
+    """Asks the coordinator for the job's rounds, and takes no part.
+
+    It gives 1 if the job has none or is over, since a scheduler cannot be made for 0 steps.
+    """
     timeout = DEFAULT_LEASE if membership.state.done.exists() else None
     with open_worker(membership, WorkerThread(nn.Module()).open_session) as worker:
         directive = worker.link.directives.take(timeout)
-    if directive and not directive.run_info.rounds:
-        raise FedstrideError(
-            "This coordinator does not say how many rounds the job has. Upgrade it, or set the "
-            "trainer's max_epochs to that number."
-        )
-    return directive.run_info.rounds if directive else 1
+    return max(directive.run_info.rounds, 1) if directive else 1
 
 
 def _rounds(script: Script, membership: Membership) -> Generator[Round]:

@@ -1,24 +1,42 @@
-"""`join` for a trainer that owns the loop, and only calls back.
+"""`join` for a trainer that owns the loop, and only calls back."""
 
-It counts the examples in the trainer's loader, through Accelerate's and Lightning's wrappers.
-"""
-
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch import distributed as dist
 from torch.optim import Optimizer
-from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.common.storage.blobs import Blob
-from fedstride.common.training.batches import count_drawn
 from fedstride.joining.api import membership_of, start
-from fedstride.joining.evaluation import Evaluate
+from fedstride.joining.evaluation import Evaluate, Scorer, in_eval_mode
+from fedstride.joining.loaders import examples_drawn
 from fedstride.joining.script import Round, Script
 from fedstride.joining.session import weights_of
+
+type Validate = Callable[[Scorer], None]
+"""Runs the trainer's validation loop for the scorer alone, unseen by callbacks and loggers."""
+
+
+class _TrainerScript(Script):
+    """Scores by the trainer's validation loop. A round waits, in case the trainer runs it."""
+
+    validate: Validate | None = None
+    waiting: Scorer | None = None
+
+    def _score(self, scorer: Scorer, round_: Round | None) -> Iterable[Round]:
+        if self._evaluate or not self.validate:
+            yield from super()._score(scorer, round_)
+            return
+        if round_:
+            self.waiting = scorer
+            yield round_
+            self.waiting = None
+        if scorer.means is None:
+            with in_eval_mode(self.model), torch.random.fork_rng(devices=[]):
+                self.validate(scorer)
 
 
 class CallbackLoop:
@@ -31,6 +49,9 @@ class CallbackLoop:
         loaders: Sequence[object],
         accumulation: int,
         batches: float | None,
+        validate: Validate | None = None,
+        rewind: Callable[[], None] | None = None,
+        /,
         *,
         examples: int | None = None,
         steps: int | None = None,
@@ -47,7 +68,8 @@ class CallbackLoop:
             raise FedstrideError(
                 f"The training data has no length, so give Join {' and '.join(missing)}."
             )
-        self._script = Script(model, optimizer, examples, steps, evaluate, test_examples)
+        self._script = _TrainerScript(model, optimizer, examples, steps, evaluate, test_examples)
+        self._script.validate, self._script.rewind = validate, rewind or self._script.rewind
         self._rounds = start(self._script, membership_of(**where))
         self._model, self._steps, self._taken, self._start = model, steps, 0, ""
         self.round: Round | None = None
@@ -57,7 +79,8 @@ class CallbackLoop:
         """Waits for the first round. If a checkpoint's `progress` is of that round, goes on."""
         restore = _snapshot(self._model) if progress.get("steps") else None
         self._next_round()
-        if restore and self.round and progress["start"] == self._start:
+        if restore and self.round and not self.is_own and progress["start"] == self._start:
+            self.start_training()
             restore()
             self._taken = self._script.hooks.taken = progress["steps"]
             self.next_round_if_due()
@@ -65,11 +88,27 @@ class CallbackLoop:
     @property
     def progress(self) -> dict[str, Any]:
         """For a checkpoint: how many steps its weights are from which start."""
-        return {"start": self._start, "steps": self._taken if self.round else 0}
+        return {"start": self._start, "steps": self._taken if self.round and not self.is_own else 0}
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the model is the site's baseline, or is being fine-tuned."""
+        return self.round is not None and self.round.is_own
 
     @property
     def is_due(self) -> bool:
         return self.round is not None and self._taken >= self._steps
+
+    def scorer(self) -> Scorer | None:
+        """For a validation of the trainer's own, if the model is a global not yet scored."""
+        scorer = self._script.waiting
+        is_wanted = scorer and scorer.means is None and self._mark() == self._start
+        return scorer if is_wanted else None
+
+    def start_training(self) -> None:
+        """Call before each batch. It scores the round's global, unless the trainer has done so."""
+        if self._script.waiting:
+            next(self._rounds)
 
     def report(self, loss: Tensor | float, examples: int) -> None:
         if self.round:
@@ -95,21 +134,26 @@ class CallbackLoop:
                 "To stay to its end, allow the trainer more epochs or steps.",
                 self.round.number,
             )
+        else:
+            self._restore_final()
 
     def _next_round(self) -> None:
         self.round, self._taken = next(self._rounds, None), 0
-        if self.round:  # the seed stands for the site and the round, and the bytes for the global
-            weights = weights_of(self._model)
-            self._start = (
-                f"{self.round.seed}-{Blob.of(weights.pack(weights.manifest.moving)).digest}"
-            )
+        if self.round:
+            self._start = self._mark()
         else:
             self._restore_final = _snapshot(self._model)
+
+    def _mark(self) -> str:
+        """The seed stands for the site and the round, and the bytes for the model."""
+        assert self.round
+        weights = weights_of(self._model)
+        return f"{self.round.seed}-{Blob.of(weights.pack(weights.manifest.moving)).digest}"
 
 
 def _snapshot(model: nn.Module) -> Callable[[], None]:
     """Copies all but the frozen tensors. The function that it returns puts them back."""
-    weights = weights_of(model)
+    weights = weights_of(model)  # by the model's own roles, personal tensors are moving ones
     saved = memoryview(bytearray().join(weights.pack(weights.manifest.moving)))
 
     def restore() -> None:
@@ -117,42 +161,3 @@ def _snapshot(model: nn.Module) -> Callable[[], None]:
         weights.load(weights.manifest.moving, saved)
 
     return restore
-
-
-def length(data: Any) -> int | None:
-    """The length, or None for a stream, whose loader has a `__len__` that raises."""
-    try:
-        return len(data)
-    except TypeError:
-        return None
-
-
-def examples_drawn(loader: Any) -> int | None:
-    """What all the ranks of this site draw in an epoch, but no more than there are to draw from."""
-    dataset = getattr(loader, "dataset", None)
-    if (held := length(dataset)) is None or isinstance(dataset, IterableDataset):
-        return held
-    batches, shards = _batch_sampler(loader)
-    sampler = getattr(batches, "sampler", None) if batches is not None else loader.sampler
-    if isinstance(sampler, DistributedSampler):  # it pads the ranks' shares to one length
-        held = min(held, length(sampler.dataset) or 0)
-    drawn = count_drawn(sampler, batches) if isinstance(sampler, Sized) or length(batches) else held
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-    return min(held, drawn * ranks // shards)
-
-
-def batch_size(loader: Any, index: int) -> int | None:
-    """The examples in that batch of an epoch; None if only the batch itself can tell."""
-    batches, shards = _batch_sampler(loader)
-    if type(batches) is not BatchSampler or not (drawn := length(batches.sampler)):
-        return None
-    size = batches.batch_size  # Accelerate fills a shard's last batch
-    return size if shards > 1 else min(size, drawn - index % len(batches) * size)
-
-
-def _batch_sampler(loader: Any) -> tuple[Any, int]:
-    """The one that was made for the loader, and among how many ranks Accelerate deals it out."""
-    batches = getattr(loader, "batch_sampler", None)
-    if batches is None and isinstance(getattr(loader, "sampler", None), BatchSampler):
-        batches = loader.sampler
-    return getattr(batches, "batch_sampler", batches), getattr(batches, "num_processes", 1)

@@ -13,7 +13,7 @@ from fedstride.worker.training.hooks import AlgorithmHooks, Changes, undo
 
 class StepHooks:
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = _innermost(optimizer)
+        self.optimizer = innermost(optimizer)
         self.taken = 0
         """Steps since `begin`."""
         self._changes: Changes = []
@@ -76,11 +76,11 @@ class StepHooks:
             self._hooks.after_step()
 
 
-def _innermost(optimizer: Optimizer) -> Optimizer:
+def innermost(optimizer: Optimizer) -> Optimizer:
     """The optimiser that takes the steps, inside Lightning's, Accelerate's, Opacus's or SAM's."""
     for name in ("optimizer", "original_optimizer", "base_optimizer"):
         if isinstance(inner := getattr(optimizer, name, None), Optimizer):
-            return _innermost(inner)
+            return innermost(inner)
     return optimizer
 
 

@@ -17,7 +17,8 @@ from fedstride.common.errors import FedstrideError, SharedError
 from fedstride.common.logs import log
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob
-from fedstride.joining.ranks import Followers, Ranks
+from fedstride.joining.followers import Followers
+from fedstride.joining.ranks import Ranks
 from fedstride.joining.script import Round, Script
 from fedstride.joining.session import RoundWork, ScriptSession
 from fedstride.proto import federation_pb2 as pb
@@ -46,7 +47,7 @@ def lead(script: Script, ranks: Ranks, membership: Membership) -> Generator[Roun
             followers.send_work(work)
             holds_final = _record_final(membership.state, work)
             try:
-                worker_thread.answer((yield from script.run_round(work, ranks.agree)))
+                worker_thread.answer((yield from script.run_round(work, ranks)))
             except Unstable as refusal:  # the worker tells the coordinator, and raises it again
                 worker_thread.answer(refusal)
             except GeneratorExit:

@@ -1,29 +1,27 @@
 """A script's part of a round, on the script's own thread: score the global, then train from it."""
 
-import copy
 import operator
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Adagrad, Optimizer
+from torch.optim import Optimizer
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.common.seeds import derive
 from fedstride.common.site import Site
-from fedstride.joining.evaluation import Evaluate, evaluate_script
+from fedstride.joining.evaluation import Evaluate, Scorer, evaluate_script, site_evaluation
 from fedstride.joining.hooks import StepHooks
+from fedstride.joining.ranks import Ranks
+from fedstride.joining.rewinding import rewinder
 from fedstride.joining.session import RoundWork, weights_of
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.losses import Losses
 from fedstride.worker.training.personal import load_inputs
 from fedstride.worker.training.schedule import Schedule
-
-type Agree = Callable[[int], int]
-"""Gives every rank the number that rank 0 passed."""
 
 
 @dataclass(frozen=True)
@@ -81,27 +79,32 @@ class Script:
         if test_examples is not None:
             test_examples = _count("test_examples", test_examples, least=0)
         self._test_examples = test_examples
-        self._first_settings = [_settings(group) for group in self.hooks.optimizer.param_groups]
+        self.rewind = rewinder([self.hooks.optimizer])
+        """Called before the first round of each own model, so that it starts afresh."""
         self._has_warned = False
 
-    def run_round(self, work: RoundWork, agree: Agree) -> Generator[Round, None, pb.Update]:
+    def run_round(self, work: RoundWork, ranks: Ranks) -> Generator[Round, None, pb.Update]:
         """Score, and yield a Round to train. The model is left with the update, or the global."""
         assignment, weights = work.assignment, work.session.weights
         update = pb.Update(round_id=assignment.round_id, manifest_digest=weights.manifest.digest)
         load_inputs(weights, work.inputs)
-        if assignment.evaluate and self._evaluate and self._test_examples != 0:
-            pooled = work.session.recipe.scores
-            found = evaluate_script(self.model, self._evaluate, pooled, assignment.grid)
-            examples = self._test_examples or found.examples or self._examples
-            found._replace(examples=examples).add_to(update)
-            weights.refresh()
-            load_inputs(weights, work.inputs)
+        round_ = None
         if assignment.train and self._examples:
-            # Rank 0's, since ranks with different betas would drift apart.
-            steps, hooks = agree(self._steps), work.session.hooks_for(assignment)
-            round_ = _round(work, steps, agree)
+            # Rank 0's steps, since ranks with different betas would drift apart.
+            round_ = _round(work, ranks.agree(self._steps), ranks)
+        if assignment.evaluate:
+            scorer = Scorer(work.session.recipe.scores, assignment.grid, ranks.are_several)
+            if self._test_examples != 0:
+                yield from self._score(scorer, round_)
+            if found := site_evaluation(scorer, ranks):
+                examples = self._test_examples or found.examples or self._examples
+                found._replace(examples=examples).add_to(update)
+                weights.refresh()
+                load_inputs(weights, work.inputs)
+        if round_:
+            steps, hooks = round_.schedule.steps, work.session.hooks_for(assignment)
             if assignment.own.rounds[:1] == [round_.number]:
-                self._reset_optimizer()
+                self.rewind()
             self.hooks.begin(hooks, steps)
             with hooks.round(assignment, work.inputs, steps, self.hooks.optimizer):
                 yield round_
@@ -112,14 +115,11 @@ class Script:
             update.defect = weights.refresh() or ""
         return update
 
-    def _reset_optimizer(self) -> None:
-        """Make it as it was when the script joined, so that an own model starts afresh."""
-        optimizer = self.hooks.optimizer
-        for group, settings in zip(optimizer.param_groups, self._first_settings, strict=False):
-            group.update(_settings(settings))
-        optimizer.state.clear()
-        if isinstance(optimizer, Adagrad):  # it alone fills its state when it is made
-            optimizer.state.update(Adagrad(optimizer.param_groups).state)
+    def _score(self, scorer: Scorer, round_: Round | None) -> Iterable[Round]:
+        """Score the model. A subclass may first yield the round that will train from it."""
+        if self._evaluate:
+            evaluate_script(self.model, self._evaluate, scorer)
+        return ()
 
     def _check_steps(self, number: int, declared: int) -> None:
         """Warn once if the steps are not as declared. A GradScaler may skip a few."""
@@ -136,7 +136,7 @@ class Script:
         )
 
 
-def _round(work: RoundWork, steps: int, agree: Agree) -> Round:
+def _round(work: RoundWork, steps: int, ranks: Ranks) -> Round:
     recipe, site = work.session.recipe, work.session.run_info.site
     number, rounds = work.assignment.round_id.round, work.session.run_info.rounds
     return Round(
@@ -146,13 +146,9 @@ def _round(work: RoundWork, steps: int, agree: Agree) -> Round:
         seed=derive(recipe.seed, "train", number, site.index),
         options=recipe.options,
         is_own=work.assignment.HasField("own"),
-        is_withdrawn=lambda: bool(agree(work.is_withdrawn())),
+        is_withdrawn=lambda: bool(ranks.agree(work.is_withdrawn())),
         schedule=Schedule(recipe.local, rounds, number, steps),
     )
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
 
 
 def _check_optimizer(optimizer: object, model: nn.Module) -> None:

@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subse
 
 import fedstride
 from fedstride.common.errors import FedstrideError
-from fedstride.joining.callback_loop import examples_drawn
+from fedstride.joining.loaders import examples_drawn
 from tests.support.federation import free_port
 from tests.support.reference import STRIDE
 from tests.support.scripts import CLIMB, Point, climber, site, start, wait_while_held, weights_job
@@ -146,7 +146,7 @@ def test_a_round_is_an_epoch_and_the_trainer_stops_with_the_job(fed, train, monk
     coordinator = weights_job(fed, Point(), 2, algorithm=STRIDE | {"beta": 0.25}).coordinator()
     # Round 1 goes 0, 1, 2. Round 2 goes 2, 3 * 1.25 = 3.75, 4.75 * 1.25 = 5.9375.
     assert train(9, seen := [], **site(fed)) == 5.9375
-    assert seen == [2, 5.9375]
+    assert seen == [0, 2, 5.9375, 5.9375]  # the last is the trainer's own, of the final model
     coordinator.succeeds()
     assert [line["train_loss"] for line in fed.lines()] == [-(0 + 1) / 2, -(2 + 3.75) / 2]
     assert fed.status().workers[0].examples == 4
@@ -167,7 +167,7 @@ def test_a_trainer_that_ends_first_says_so_and_another_goes_on(fed, train, caplo
 def test_an_exception_under_lightning_leaves_the_job(fed):
     coordinator = weights_job(fed, Point(), 3).coordinator()
     with pytest.raises(AttributeError, match="append"):
-        with_lightning(9, None, **site(fed))
+        with_lightning(9, None, test_examples=0, **site(fed))
     coordinator.says("site-0 left")
 
 
@@ -319,4 +319,5 @@ def test_examples(fed, name):
         process.succeeds()
     assert [line["workers"] for line in fed.lines()] == [["plain", "other"]] * 10
     assert (accuracy := fed.lines()[-1]["test"]["accuracy"]) > 0.85
-    assert f"here: {accuracy:.3f}" in others[1].stdout
+    is_only_score = name != "with_lightning.py"  # which has test data too
+    assert f"here: {accuracy:.3f}" in others[1].stdout or not is_only_score

@@ -1,16 +1,19 @@
 """Users' own loops, and the federations that they join."""
 
+import json
 import sys
 import time
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 import fedstride
 from fedstride.common.training.batches import Batches
 from fedstride.common.training.loading import seed_everything
+from tests.support import study
 from tests.support.reference import averaged, pace
 from tests.support.tasks import Net
 
@@ -23,6 +26,30 @@ def weights_job(fed, model, rounds, count=1, *, save=fedstride.save_weights, **s
     _, *rest = (fed.folder / "job.toml").read_text().splitlines()
     (fed.folder / "job.toml").write_text("\n".join(['weights = "initial.safetensors"', *rest]))
     return fed
+
+
+def study_job(fed, rounds, local="personal = '1.*'"):
+    """One site with pooled scores and, if it trains, a baseline and fine-tuning."""
+    fedstride.save_weights(study.Clinics().model(), fed.folder / "initial.safetensors")
+    local = f"{local}\nbaseline = true\nfinetune = 1" if rounds else ""
+    (fed.folder / "job.toml").write_text(
+        f"weights = 'initial.safetensors'\nrounds = {rounds}\nworkers.count = 1\n"
+        f"scores = ['auroc', 'average_precision', 'f1', 'brier']\n[local]\n{local}"
+    )
+    return fed
+
+
+def assert_scores(fed, files=(("finetuned", "model"), ("alone", "alone"))):
+    """Compares a `study_job`'s scores with scikit-learn's, on the site's files and study rows 1."""
+    from sklearn.metrics import log_loss
+
+    scores = json.loads((fed.state / "scores.json").read_text())
+    assert scores["by_site"]["site-0"]["examples"] == 120
+    for kind, name in files:
+        found = study.predictions([fed.folder / f"site-0/{name}.safetensors"], [1])
+        expected = study.by_sklearn(*found) | {"loss": log_loss(*found)}
+        assert {name: scores[kind][name] for name in expected} == pytest.approx(expected, abs=1e-3)
+    return scores
 
 
 def site(fed, name="site-0"):

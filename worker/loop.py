@@ -190,7 +190,7 @@ class Worker:
         _log_verdict(round_id.round, upload.first.update, verdict, time.monotonic() - began)
 
     def _make_update(self, session: Session, directive: Directive) -> Upload:
-        download = partial(self._transfers.download, directive=directive)
+        download = partial(self.transfers.download, directive=directive)
         assignment = self._masking.vet(session, directive.assignment, download)
         work = self._work(session, directive, assignment)
         if work.assignment.own.share and not self._policy.allows_cross_site:

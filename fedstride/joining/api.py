@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 from torch.optim import Optimizer
 
+from fedstride.common import limits
 from fedstride.common.errors import FedstrideError
 from fedstride.common.transport.address import parse_endpoint
 from fedstride.joining.evaluation import Evaluate
@@ -21,6 +22,7 @@ from fedstride.joining.script import Round, Script
 from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.main import Membership, open_worker
 from fedstride.worker.privacy.policy import SitePolicy
+from fedstride.worker.privacy.signing import read_pins
 from fedstride.worker.rpc.channel import DEFAULT_LEASE
 from fedstride.worker.rpc.identity import read_invitation
 
@@ -39,6 +41,8 @@ def join(
     invite: str | os.PathLike[str] | None = None,
     coordinator: str | None = None,
     require_secure_aggregation: bool = False,
+    peers: str | os.PathLike[str] | None = None,
+    min_peers: int | None = None,
     allow_cross_site: bool = False,
     evaluate: Evaluate | None = None,
     test_examples: int | None = None,
@@ -54,7 +58,7 @@ def join(
     FEDSTRIDE_STATE and so on.
     """
     script = Script(model, optimizer, examples, steps, evaluate, test_examples)
-    policy = require_secure_aggregation, allow_cross_site
+    policy = require_secure_aggregation, allow_cross_site, peers, min_peers
     return start(script, membership_of(state, invite, coordinator, *policy))
 
 
@@ -64,6 +68,8 @@ def membership_of(
     coordinator: str | None = None,
     require_secure_aggregation: bool = False,
     allow_cross_site: bool = False,
+    peers: str | os.PathLike[str] | None = None,
+    min_peers: int | None = None,
 ) -> Membership:
     folder, invitation = _option("STATE", state), _option("INVITE", invite)
     if not folder:
@@ -75,7 +81,7 @@ def membership_of(
         WorkerFolder(_path(folder)),
         partial(read_invitation, _path(invitation) if invitation else None),
         parse_endpoint(address) if address else None,
-        _policy(require_secure_aggregation, allow_cross_site),
+        _policy(require_secure_aggregation, allow_cross_site, _option("PEERS", peers), min_peers),
     )
 
 
@@ -103,7 +109,9 @@ def _rounds(script: Script, membership: Membership) -> Generator[Round]:
         yield from lead(script, ranks, membership) if ranks.is_first else follow(script, ranks)
 
 
-def _policy(secure_aggregation: bool, cross_site: bool) -> SitePolicy:
+def _policy(
+    secure_aggregation: bool, cross_site: bool, peers: str, min_peers: int | None
+) -> SitePolicy:
     if _option("REQUIRE_EPSILON", None):
         raise FedstrideError(
             "FEDSTRIDE_REQUIRE_EPSILON demands per-example privacy, which a loop of your own "
@@ -112,7 +120,19 @@ def _policy(secure_aggregation: bool, cross_site: bool) -> SitePolicy:
     # Anything but a plain no requires masks, and only a plain yes lets a model travel.
     secure_aggregation |= _option("REQUIRE_SECURE_AGGREGATION", None).lower() not in _NO
     cross_site |= _option("ALLOW_CROSS_SITE", None).lower() in _YES
-    return SitePolicy(secure_aggregation, allows_cross_site=cross_site)
+    pins = read_pins(_path(peers)) if peers else frozenset()
+    return SitePolicy(secure_aggregation, None, cross_site, pins, _min_peers(min_peers))
+
+
+def _min_peers(given: int | None) -> int:
+    if not (text := _option("MIN_PEERS", None if given is None else str(given)).strip()):
+        return 0
+    if not (text.isdecimal() and 2 <= int(text) <= limits.MASKED_WORKERS):
+        raise FedstrideError(
+            "min_peers, or FEDSTRIDE_MIN_PEERS, takes a whole number from 2 to "
+            f"{limits.MASKED_WORKERS}, not {text!r}."
+        )
+    return int(text)
 
 
 def _option(name: str, given: str | os.PathLike[str] | None) -> str:

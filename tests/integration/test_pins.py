@@ -1,10 +1,14 @@
 """Sites that pin each other's keys, between real processes."""
 
+import os
 import re
 
+import pytest
+
+import fedstride
 from fedstride.worker.folder import WorkerFolder
-from fedstride.worker.privacy.signing import SigningKey
-from tests.support import study
+from fedstride.worker.privacy.signing import SigningKey, line_of
+from tests.support import scripts, study
 
 MASKED = {"privacy": {"secure_aggregation": True}}
 
@@ -31,3 +35,35 @@ def test_a_refusal_names_its_cause_at_both_ends(fed):
     cause = "its owner requires 3 sites in a sum, and this one has 2"
     coordinator.fails(f"site-0 ({cause})")
     site.fails(f"this site refuses the sum: {cause}")
+
+
+def test_a_script_pins_by_argument_or_by_variable(fed, monkeypatch):
+    keys = [SigningKey.read_or_make(WorkerFolder(fed.folder / f"site-{i}")) for i in range(2)]
+    (peers := fed.folder / "peers").write_text(line_of(keys[1].public))
+    model, optimizer, _ = scripts.climber()
+    options = {"examples": 1, "steps": 1, "state": fed.folder / "site-0"}
+    monkeypatch.setenv("FEDSTRIDE_MIN_PEERS", "1")
+    with pytest.raises(fedstride.FedstrideError, match="from 2 to 1000, not '1'"):
+        fedstride.join(model, optimizer, **options)
+    scripts.weights_job(fed, model, 1, 2, **MASKED).coordinator()
+    with pytest.raises(fedstride.FedstrideError, match=r"sums of 3 or more .* makes 2"):
+        next(
+            fedstride.join(
+                model, optimizer, **options | scripts.site(fed), peers=peers, min_peers=3
+            )
+        )
+
+    monkeypatch.setenv("FEDSTRIDE_MIN_PEERS", "2")
+    monkeypatch.setenv("FEDSTRIDE_PEERS", str(peers))
+    other = scripts.start(fed, "site-1", _climb_without_pins)
+    scripts.climb(fed)
+    other.succeeds()
+    assert fed.lines()[0]["workers"] == ["site-0", "site-1"]
+    assert any((fed.folder / "site-0" / "globals").glob("*.agreed"))
+
+
+def _climb_without_pins():
+    model, optimizer, step = scripts.climber()
+    os.environ.pop("FEDSTRIDE_PEERS", None)
+    for _ in fedstride.join(model, optimizer, examples=1, steps=1):
+        step()

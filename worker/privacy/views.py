@@ -75,12 +75,12 @@ class AgreedFiles:
 
     def mark(self, update: pb.Update, round_: int, start: Path) -> None:
         """Mark an update's global and state. The store keeps a mark for as long as its file."""
-        marks = {(start.name, f"anchor {round_}"): update.keys.view.model}
+        marks = {start: _mark(f"anchor {round_}", update.keys.view.model)}
         for name, blob in update.state.items():
-            if (path := start.with_name(f"{start.name}.{blob.digest}")).exists():
-                marks[blob.digest, name] = _of_file(path)
-        for (digest, role), content in marks.items():
-            files.write_file(start.with_name(f"{start.name}.{digest}.{_mark(role, content)}"), b"")
+            for path in self._store.own_files(Blob.from_proto(blob)):
+                marks[path] = _mark(name, _of_file(path))
+        for path, mark in marks.items():
+            files.write_file(path.with_name(f"{path.name}.{mark}"), b"")
 
     def restrict(self, assignment: pb.Assignment) -> pb.Assignment:
         """The assignment, in which each file that has no mark seems to be missing."""

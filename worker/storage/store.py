@@ -59,9 +59,12 @@ class GlobalStore:
         """The blob's file, if it is here and whole, by itself or beside any global."""
         if blob.is_at(path := self.path(blob)):
             return path
+        return next(filter(blob.is_at, self.own_files(blob)), None)
+
+    def own_files(self, blob: Blob) -> list[Path]:
+        """The files of this digest that the site made itself. No download is among them."""
         folders = self._folder, self._state.personal
-        paths = (path for folder in folders for path in folder.glob(f"*.{blob.digest}"))
-        return next(filter(blob.is_at, paths), None)
+        return [path for folder in folders for path in folder.glob(f"*.{blob.digest}")]
 
     def put(self, pieces: Iterable[Bytes], beside: Blob | None = None) -> Blob:
         """Store a blob. One that is put `beside` a global is kept for as long as that is."""

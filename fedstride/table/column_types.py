@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from fedstride.table.examples import MIN_ROWS, quantities
-from fedstride.table.reading import dates, numbers
+from fedstride.table.examples import MIN_ROWS
+from fedstride.table.reading.categories import category_names
 from fedstride.table.reading.cells import Cells, Floats
+from fedstride.table.reading.quantities import read_quantities
 from fedstride.table.reading.rows import Rows
-from fedstride.table.reading.spelling import is_missing, is_no_quantity, tidy, value_key
+from fedstride.table.reading.spelling import tidy
 from fedstride.table.schema import Column, Value
+from fedstride.table.typed import column_kind
 
 MOST_CATEGORIES = 100
 _FEW = 10  # distinct numbers, which may be codes
 _LONGEST_CATEGORY = 80
-_TRIED = 1000  # distinct cells that decide a column's kind
+_TRIED = 1000  # values of one row each, beyond which a column is not searched for categories
 _NUMBERS, _DATES = Column(range=[0, 1]), Column(dates=[date.min, date.max])
 _IDENTIFYING = re.compile(
     r"(.* )?(id|uuid|guid|key|nr|(first|last|full|sur|user)?name|e?mail|phone|address|ssn|mrn"
@@ -71,23 +73,11 @@ def describe_label(rows: Rows, name: str, kind: str | None) -> Column:
 
 
 def _kind(cells: Cells) -> Column | None:
-    """Numbers, dates or neither, by most rows, so that a few wrong cells do not decide."""
-    tried = [
-        (cell, count)
-        for cell, count in zip(cells.distinct[:_TRIED], cells.counts, strict=False)
-        if not is_no_quantity(value_key(cell))
-    ]
-    for kind, fits in ((_NUMBERS, numbers.is_number), (_DATES, dates.looks_like_a_date)):
-        fitting = [count for cell, count in tried if fits(cell) and type(cell) is not bool]
-        # A few codes such as 1, 2, 3 and "3+" are categories.
-        is_varied = len(fitting) > _FEW or 0 < len(fitting) == len(tried)
-        if is_varied and sum(fitting) >= 0.8 * sum(count for _, count in tried):
-            return kind
-    return None
+    return {"number": _NUMBERS, "date": _DATES}.get(column_kind(cells))
 
 
 def _known(cells: Cells, kind: Column, rows: Rows) -> Floats:
-    values = cells.by_row(quantities(cells, kind, rows))
+    values = cells.by_row(read_quantities(cells, rows, "date" if kind.dates else "number"))
     return np.sort(values[~np.isnan(values)])
 
 
@@ -131,8 +121,10 @@ def _categories(cells: Cells) -> Column:
     counts, total = cells.counts, 0
     if (counts == 1).sum() > max(_TRIED, counts.sum() * 0.9):
         raise LeftOut("mostly values that few rows share")
-    for cell, count in zip(cells.distinct, counts.tolist(), strict=True):
-        if not is_missing(key := value_key(cell)):
+    for cell, key, count in zip(
+        cells.distinct, category_names(cells), counts.tolist(), strict=True
+    ):
+        if key is not None:
             spellings[key][tidy(cell)] += count
             total += count
     sizes = Counter({key: each.total() for key, each in sorted(spellings.items())})

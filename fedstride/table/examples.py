@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstride.common.logs import listing, log
-from fedstride.table.reading import dates, numbers
+from fedstride.table.reading.cells import MIN_ROWS as MIN_ROWS
 from fedstride.table.reading.cells import Cells, Floats, Mask, TableError
+from fedstride.table.reading.quantities import read_quantities
 from fedstride.table.reading.rows import Rows, read_rows
-from fedstride.table.reading.spelling import is_missing, is_no_quantity, value_key
+from fedstride.table.reading.spelling import is_missing, value_key
 from fedstride.table.schema import Column, Schema
 
 REACH = 4  # inputs stop at so many half ranges from the middle, so that no typo wrecks a round
 _LOG_FLOOR = 1000  # a log scale turns linear this far below its range's largest magnitude
-MIN_ROWS = 5  # whatever a job says rests on at least so many rows
 _RARE_SHARE = 0.02
 _FROM_1970 = date(1970, 1, 1).toordinal()
 
@@ -69,32 +69,22 @@ def _bounds(column: Column) -> tuple[float, float]:
 def quantities(cells: Cells, column: Column, rows: Rows) -> Floats:
     """Numbers, or dates as days since 1970, for each distinct cell."""
     marks = set(map(value_key, column.missing))
-    if column.dates:
-        reading, kind, ambiguity = dates.read_dates(cells.distinct), "date", dates.AMBIGUITY
-    else:
-        reading = numbers.read_numbers(cells.distinct, rows.decimal, rows.sheet.separator)
-        kind, ambiguity = "number", numbers.AMBIGUITY
-
-    def is_wrong(cell: object) -> bool:
-        return not is_no_quantity(key := value_key(cell)) and key not in marks
-
-    cells.refuse(
-        cells.where(is_wrong, among=np.isnan(reading.values)),
-        f"is not a {kind}. Correct it, or list it in the job as one of this column's missing.",
+    return read_quantities(
+        cells, rows, "date" if column.dates else "number", _bounds(column), marks
     )
-    cells.refuse(reading.ambiguous, ambiguity)
-    if column.dates:
-        is_marked = cells.where(lambda cell: value_key(cell) in marks) if marks else False
-    else:
-        is_marked = np.isin(reading.values, [numbers.to_number(mark) for mark in marks])
-    return np.where(is_marked, np.nan, reading.values)
 
 
 def positions(cells: Cells, column: Column) -> tuple[Floats, Mask]:
     """Each distinct cell's place among the categories, and which cells the job does not list."""
     marks = set(map(value_key, column.missing))
     keys = [value_key(cell) for cell in cells.distinct]
-    found = np.array([None if key in marks else column.position(key) for key in keys], np.float64)
+    found = np.array(
+        [
+            None if key in marks else column.position(cell)
+            for cell, key in zip(cells.distinct, keys, strict=True)
+        ],
+        np.float64,
+    )
     is_gap = np.array([is_missing(key) or key in marks for key in keys], bool)
     return found, np.isnan(found) & ~is_gap
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedstride.common.errors import FedstrideError
-from fedstride.table.reading.spelling import name_key, truth, value_key
+from fedstride.table.reading.spelling import tidy, truth, value_key
 
 Value = str | int | float | bool
 Pair = Field(min_length=2, max_length=2)
@@ -41,7 +41,7 @@ class Column(_Strict):
             raise ValueError('can have scale = "log" only with a range')
         if [] in self.spellings:
             raise ValueError("has an empty list among its categories")
-        if twice := _repeated(value_key(each) for group in self.spellings for each in group):
+        if twice := _repeated(_cased_key(each) for group in self.spellings for each in group):
             raise ValueError(f"lists the category {twice!r} twice")
         return self
 
@@ -54,13 +54,26 @@ class Column(_Strict):
     def names(self) -> list[Value]:
         return [group[0] for group in self.spellings]
 
-    def position(self, key: str) -> int | None:
-        """Which category a cell's `value_key` is. Yes and no may be written in any usual way."""
-        return self._positions.get(key, self._truths.get(truth(key)))
+    def position(self, cell: object) -> int | None:
+        """Which category a cell is. Its case counts only where it tells two of them apart.
+
+        Yes and no may be written in any usual way.
+        """
+        key = value_key(cell)
+        if key not in self._positions:
+            key = {"true": "yes", "false": "no"}.get(key, key)
+        if not (places := self._positions.get(key)):
+            return self._truths.get(truth(key))
+        first, *others = set(places.values())
+        return places.get(tidy(cell)) if others else first
 
     @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {value_key(each): at for at, group in enumerate(self.spellings) for each in group}
+    def _positions(self) -> dict[str, dict[str, int]]:
+        positions: dict[str, dict[str, int]] = {}
+        for at, group in enumerate(self.spellings):
+            for each in group:
+                positions.setdefault(value_key(each), {})[tidy(each)] = at
+        return positions
 
     @cached_property
     def _truths(self) -> dict[bool | None, int]:
@@ -81,7 +94,7 @@ class Schema(_Strict):
     def _consistent(self) -> Schema:
         if self.label not in self.columns:
             raise ValueError(f"has no entry in columns for the label, {self.label!r}")
-        if twice := _repeated(map(name_key, self.columns)):
+        if twice := _repeated(map(tidy, self.columns)):
             raise ValueError(f"has two columns that both read as {twice!r}")
         if not self.features:
             raise ValueError("needs a column besides the label")
@@ -116,6 +129,11 @@ def read_schema(options: dict[str, Any]) -> Schema:
         case _:
             cause = re.sub("^Value error, |^Input ", "", problem["msg"])
     raise FedstrideError(f"The job's {where} {cause}.")
+
+
+def _cased_key(value: Value) -> str:
+    text, key = tidy(value), value_key(value)
+    return text if text.casefold() == key else key
 
 
 def _repeated(keys: Iterable[str]) -> str | None:

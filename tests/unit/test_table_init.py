@@ -128,8 +128,8 @@ def test_a_job_too_large_to_send_is_refused(init, monkeypatch):
     [
         ({"x": {"range": [2, 1]}}, "options.columns.x needs its lower bound first"),
         ({"x": {"rang": [1, 2]}}, "options.columns.x.rang is unknown; the known keys are range"),
-        ({"x": {"categories": ["a", "A"]}}, "lists the category 'a' twice"),
-        ({"X": {"range": [1, 2]}}, "two columns that both read as 'x'"),
+        ({"x": {"categories": ["a", "a "]}}, "lists the category 'a' twice"),
+        ({"x ": {"range": [1, 2]}}, "two columns that both read as 'x'"),
         ({"y": {"categories": ["a"]}}, "at least two categories"),
     ],
 )

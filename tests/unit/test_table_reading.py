@@ -12,7 +12,9 @@ import pytest
 from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import log
 from fedstride.table.examples import read_examples
+from fedstride.table.reading.rows import read_rows
 from fedstride.table.schema import read_schema
+from fedstride.table.typed import typed_column
 
 COLUMNS = {
     "city": {"categories": ["Bern", "Genève", "Zürich"]},
@@ -130,7 +132,7 @@ def test_the_job_names_the_columns_of_a_file_with_no_header(read, top):
         (CLEAN.replace("Bern,,", "Bern,"), "row 4 has 3 cells where the header has 4"),
         (CLEAN.replace("Bern", '"Bern'), "row 4: a cell opens a quote"),
         (CLEAN.replace("net pay", "net pays"), "no column 'net pay'.*The nearest is 'net pays'"),
-        (rewritten(lambda row: [*row, row[0].upper()]), "columns 1 and 5 are both named 'city'"),
+        (rewritten(lambda row: [*row, row[0]]), "columns 1 and 5 are both named 'city'"),
         (CLEAN.partition("\n")[2], "If it has no header"),
         (CLEAN.partition("\n")[0], "has no rows of data"),
         (CLEAN.replace("yes", "?").replace("no", ""), "has no row with a label"),
@@ -202,3 +204,71 @@ def test_the_job_s_own_marks_spellings_and_optional_columns(read):
     expected = [[math.nan, math.nan, 0], [-1, 1, -1], [math.nan] * 3, [0, 1, math.nan]]
     np.testing.assert_allclose(inputs[:, [0, 1, 2, 6]].T, expected, atol=1e-6)
     assert labels.tolist() == [0, 1, 1]
+
+
+@pytest.fixture
+def column(tmp_path):
+    """Reads the cells with no job, as column x of a tab-separated file."""
+
+    def column(cells, kind=None):
+        (tmp_path / "site").write_text("sep=\t\nx\tn\n" + "".join(f"{c}\t1\n" for c in cells))
+        values = typed_column(read_rows(tmp_path / "site", ["x"]), "x", kind)
+        return [None if pd.isna(value) else str(value) for value in values]
+
+    return column
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1,5", "NA", "-999", "70000"], ["1.5", None, None, "70000.0"]),
+        (["-9", "-4", "99", "60"], ["-9.0", "-4.0", "99.0", "60.0"]),
+        (["31/01/55", "31-Jan-55", ""], ["1955-01-31T00:00:00"] * 2 + [None]),
+        (["31JAN72", "Jan 31, 72", "31.01.72"], ["1972-01-31T00:00:00"] * 3),
+        (["2024-01-31T08:15:01Z"], ["2024-01-31T08:15:01"]),
+        (["Bern", "BERN ", "NA", "-", "TRUE"], ["bern", "bern", None, None, "yes"]),
+        (["AA", "Aa", "aa"], ["AA", "Aa", "aa"]),
+        (["-", "+", "++", "NA"], ["-", "+", "++", None]),
+        (["M", "m", "F"] * 5, ["m", "m", "f"] * 5),
+        (["<5", "5", ">5"], ["<5", "5", ">5"]),
+    ],
+)
+def test_a_column_is_typed_with_no_job(column, cells, expected):
+    assert column(cells) == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([*range(1, 20), *["<0.5"] * 10], "'<0.5' is a limit"),
+        ([20, 90, 999], "'999' looks like a code"),
+        ([20, 90, *[-9] * 5], "'-9' looks like a code"),
+        ([f"31/01/{(date.today().year + 3) % 100:02}"], "either of two centuries"),
+        (["pT1", "PT1"] * 5, "'pT1' differs from 'PT1' only by case"),
+    ],
+)
+def test_with_no_job_a_doubtful_cell_is_refused(column, cells, message):
+    with pytest.raises(FedstrideError, match=message):
+        column(cells)
+
+
+@pytest.mark.parametrize(
+    ("cells", "variable", "choice", "first"),
+    [
+        (["55.139", "980"], "DECIMAL", "comma", "55139.0"),
+        (["13.99%"], "PERCENT", "points", "13.99"),
+        (["50%"], "PERCENT", "fraction", "0.5"),
+        (["NA", "EU"], "NA", "category", "NA"),
+        (["NA"], "NA", "gap", None),
+        (["-"], "NA", "category", "-"),
+        (["2024-01-31 08:00+02:00"], "TIMES", "local", "2024-01-31T08:00:00"),
+        (["2024-01-31 08:00+02:00"], "TIMES", "utc", "2024-01-31T06:00:00"),
+    ],
+)
+def test_a_site_states_what_sites_might_read_apart(
+    column, monkeypatch, cells, variable, choice, first
+):
+    with pytest.raises(FedstrideError, match=f"Set FEDSTRIDE_{variable} to"):
+        column(cells)
+    monkeypatch.setenv(f"FEDSTRIDE_{variable}", choice)
+    assert column(cells)[0] == first

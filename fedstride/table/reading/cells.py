@@ -12,6 +12,9 @@ from fedstride.common.errors import FedstrideError
 
 type Floats = NDArray[np.float64]
 type Mask = NDArray[np.bool_]
+type Bounds = tuple[float, float]
+
+MIN_ROWS = 5  # whatever a job says rests on at least so many rows
 
 
 class TableError(FedstrideError):
@@ -30,6 +33,8 @@ class Cells:
             self._codes, distinct = pd.factorize(column)
         except TypeError, NotImplementedError:  # Parquet's lists and records
             self._codes, distinct = pd.factorize(column.map(str))
+        if (plain := np.asarray(distinct)).dtype == np.float32:  # whose 0.1 is 0.10000000149
+            distinct = pd.Index(plain.astype(str).astype(np.float64))
         self.distinct: list[Any] = distinct.tolist()
         if (is_null := self._codes < 0).any():
             self._codes[is_null] = len(self.distinct)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedstride.table.reading.cells import Floats, Reading, settle, stated
+from fedstride.table.reading.cells import Bounds, Floats, Reading, settle, stated
 from fedstride.table.reading.spelling import tidy
 
 AMBIGUITY = (
@@ -55,6 +55,12 @@ def is_number(cell: Any) -> bool:
     return math.isfinite(to_number(cell)) or math.isfinite(to_number(cell, "comma"))
 
 
+def is_limit(cell: Any) -> bool:
+    """Whether it is a bound such as <0.5, which a laboratory gives for what it cannot measure."""
+    text = str(cell).strip()
+    return text.startswith(tuple("<>≤≥")) and is_number(text[1:].removeprefix("="))
+
+
 def decimal_mark(cells: Iterable[Any]) -> str | None:
     """The mark that a file's cells agree on, if any shows one."""
     marked = [cell for cell in cells if type(cell) is str and ("." in cell or "," in cell)]
@@ -63,20 +69,34 @@ def decimal_mark(cells: Iterable[Any]) -> str | None:
     return None if has_point == has_comma else "point" if has_point else "comma"
 
 
-def read_numbers(cells: Sequence[Any], usual: str | None, separator: str | None) -> Reading:
+def read_numbers(
+    cells: Sequence[Any], usual: str | None, separator: str | None, bounds: Bounds | None
+) -> Reading:
     """`usual` is the file's `decimal_mark`, which counts where a column's own cells do not tell."""
     choice = stated("FEDSTRIDE_DECIMAL", "point", "comma")
     first = choice or usual or "point"
     values = _read(cells, first)
     if choice:
         return Reading(values, np.zeros(len(cells), bool))
-    # With no sign of a decimal comma, 1.234 is doubted only in the files that such locales write.
-    is_trusted = usual or (separator != ";" and not any(type(c) is str and "," in c for c in cells))
+    is_trusted = usual or not _may_have_decimal_comma(cells, values, separator, bounds)
     second = "point" if first == "comma" else "comma"
     unread = [cells[at] for at in np.isnan(values).nonzero()[0].tolist()]
     if is_trusted and np.isnan(_read(unread, second)).all():
         return Reading(values, np.zeros(len(cells), bool))
     return settle(values, _read(cells, second))
+
+
+def _may_have_decimal_comma(
+    cells: Sequence[Any], values: Floats, separator: str | None, bounds: Bounds | None
+) -> bool:
+    """1.234 is trusted between commas, and elsewhere if the job's range rules out 1234."""
+    if separator == ";" or any(type(cell) is str and "," in cell for cell in cells):
+        return True
+    if separator == ",":
+        return False
+    pointed = values[np.array([type(cell) is str and "." in cell for cell in cells], bool)]
+    most = 2.5 * max(map(abs, bounds)) if bounds else np.inf
+    return bool(pointed.size and np.median(abs(pointed)) * 1000 <= most)
 
 
 def _read(cells: Sequence[Any], decimal: str) -> Floats:

@@ -32,6 +32,8 @@ class Rows:
     """Every row below the header that is not empty."""
     data: pd.DataFrame
     """Those that are not units, totals or notes."""
+    wanted: Sequence[str] = ()
+    """The names that will be asked for."""
 
     def __len__(self) -> int:
         return len(self.data)
@@ -45,8 +47,15 @@ class Rows:
         return decimal_mark({cell for cell in head if type(cell) is str})
 
     def places(self, name: str) -> list[int]:
-        wanted = name_key(name)
-        return [at for at, key in enumerate(self._keys) if key == wanted]
+        """The columns of that name. Its exact spelling decides between pT and PT."""
+        key = name_key(name)
+        alike = [at for at, each in enumerate(self._keys) if each == key]
+        exact = [at for at in alike if self.names[at] == tidy(name)]
+        if exact or any(
+            name_key(each) == key and each != name for each in self.wanted if name in self.wanted
+        ):
+            return exact
+        return alike
 
     @cached_property
     def _keys(self) -> list[str]:
@@ -76,7 +85,7 @@ def read_rows(path: Path, wanted: Sequence[str], *headers: Sequence[str]) -> Row
         if best and best[0] == len(keys):
             break
     if best and not (headers and 2 * best[0] < len(keys)):
-        return _below(*best[1:])
+        return replace(_below(*best[1:]), wanted=wanted)
     if not sheets:
         raise TableError(f"{path} has no rows of data.")
     if headers:

@@ -23,7 +23,10 @@ class Halted(FedstrideError):
 
     def __init__(self, reason: str, advice: str = "") -> None:
         super().__init__(f"The run stopped: {reason.rstrip('.')}. {advice}".strip())
-        self.reason = reason
+        self.reason, self._advice = reason, advice
+
+    def __reduce__(self) -> tuple[type[Halted], tuple[str, str]]:
+        return Halted, (self.reason, self._advice)
 
 
 class SharedError(FedstrideError):

@@ -11,6 +11,9 @@ JOB_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 SWEEP = 1000  # jobs
 SNAPSHOT_FILES = 10_000
 SNAPSHOT_BYTES = 2 << 30  # beside the weights and the code
+COLUMNS = 5000
+FINDINGS_BYTES, UNPACKED_FINDINGS_BYTES = 768 << 10, 32 << 20
+FLOOR = 10  # rows or people in a cell of a description, unless the site's owner sets another
 BUNDLE_BYTES = 16 << 20
 
 SITES = 10_000

@@ -25,6 +25,14 @@ class CoordinatorFolder(StateFolder):
         self.status = path / "status.json"
         self.simulated = path / "simulated"
         self.jobs = path / "jobs.json"
+        self.description = path / "description.json"
+        self.fit_results = [path / name for name in ("coefficients.csv", "fit.json")]
+
+    def result(self) -> str:
+        """Says where a finished job's result is."""
+        if self.description.exists() and not self.model.exists():
+            return f"the description is {self.description}"
+        return f"the model is {self.model}"
 
     @property
     def runs(self) -> Path:

@@ -43,6 +43,14 @@ class Loop:
         return self.run.scheduler
 
     async def drive(self) -> None:
+        await self._drive_stage()
+        while self.run.has_next_stage:
+            self.executor = await in_thread(self.executor.next_stage)
+            self.run = self.executor.run
+            self._notify(list(self._connections.streams))  # they end, and a new RunInfo follows
+            await self._drive_stage()
+
+    async def _drive_stage(self) -> None:
         self._review()
         ticking = asyncio.create_task(self._tick_forever())
         try:
@@ -68,7 +76,7 @@ class Loop:
         self._failure = None
         self.run.abandon(reason)
         with suppress(Exception):
-            await self.drive()
+            await self._drive_stage()
 
     def wake(self) -> None:
         self._news.set()

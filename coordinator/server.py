@@ -51,7 +51,7 @@ def serve(
         async with _listening(state, host, job.workers.lease) as (connections, start):
             # A task imports torch, which takes seconds; `invite` works from here on.
             code = JobCode(job, folder, state, host.device, host.threads)
-            connections.add(loop := Loop(Executor(job, state, code), connections))
+            connections.add(loop := Loop(Executor(state, code), connections))
             await drive_and_report(loop, watch, start())
 
     _tune_allocator()
@@ -59,7 +59,7 @@ def serve(
     with state.locked():
         state.claim(simulated=False)
         asyncio.run(run())
-    log.info("done: the model is %s", state.model)
+    log.info("done: %s", state.result())
 
 
 def serve_queue(state: CoordinatorFolder, host: Host, watching: Watching) -> None:

@@ -263,11 +263,19 @@ class RunInfo(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    DESCRIBES_FIELD_NUMBER: _builtins.int
+    FINDINGS_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     lease_seconds: _builtins.float
     rounds: _builtins.int
     name: _builtins.str
     """the job's, at a coordinator that runs many"""
+    describes: _builtins.bool
+    """Whether the job begins with questions about the data. Until they have `findings`, the model is
+    empty, and then a new RunInfo follows.
+    """
+    findings: _builtins.bytes
+    """JSON, deflated"""
     @_builtins.property
     def site(self) -> Global___Site: ...
     @_builtins.property
@@ -299,10 +307,12 @@ class RunInfo(_message.Message):
         name: _builtins.str = ...,
         task: Global___Code | None = ...,
         files: Global___Blob | None = ...,
+        describes: _builtins.bool = ...,
+        findings: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "frozen", b"frozen", "manifest", b"manifest", "recipe", b"recipe", "site", b"site", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "frozen", b"frozen", "lease_seconds", b"lease_seconds", "manifest", b"manifest", "name", b"name", "recipe", b"recipe", "rounds", b"rounds", "run", b"run", "site", b"site", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["describes", b"describes", "files", b"files", "findings", b"findings", "frozen", b"frozen", "lease_seconds", b"lease_seconds", "manifest", b"manifest", "name", b"name", "recipe", b"recipe", "rounds", b"rounds", "run", b"run", "site", b"site", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -413,6 +423,7 @@ class Assignment(_message.Message):
     RETAINED_FIELD_NUMBER: _builtins.int
     OWN_FIELD_NUMBER: _builtins.int
     START_IS_OWN_FIELD_NUMBER: _builtins.int
+    QUESTION_FIELD_NUMBER: _builtins.int
     train: _builtins.bool
     evaluate: _builtins.bool
     granted: _builtins.bool
@@ -423,6 +434,8 @@ class Assignment(_message.Message):
     """the bins for pooled scores; empty for the first, fixed ones"""
     start_is_own: _builtins.bool
     """`start` is a model that the site trained, and only it holds"""
+    question: _builtins.bytes
+    """JSON; it is answered by a tally"""
     @_builtins.property
     def round_id(self) -> Global___RoundId: ...
     @_builtins.property
@@ -488,10 +501,11 @@ class Assignment(_message.Message):
         retained: _abc.Iterable[Global___Blob] | None = ...,
         own: Global___OwnTraining | None = ...,
         start_is_own: _builtins.bool = ...,
+        question: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "initial_personal", b"initial_personal", "own", b"own", "personal", b"personal", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "grid", b"grid", "initial_personal", b"initial_personal", "numbers", b"numbers", "own", b"own", "personal", b"personal", "probe", b"probe", "retained", b"retained", "round_id", b"round_id", "shared", b"shared", "start", b"start", "start_is_own", b"start_is_own", "sums", b"sums", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "grid", b"grid", "initial_personal", b"initial_personal", "numbers", b"numbers", "own", b"own", "personal", b"personal", "probe", b"probe", "question", b"question", "retained", b"retained", "round_id", b"round_id", "shared", b"shared", "start", b"start", "start_is_own", b"start_is_own", "sums", b"sums", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,6 +22,7 @@ class Request(BaseModel):
     run: str
     rounds: int
     recipe: dict[str, Any]
+    describes: bool
     task: str
     code_digest: str
     data: str | None

@@ -37,6 +37,7 @@ def approved_choice(
         name=run_info.name,
         run=run_info.run,
         rounds=run_info.rounds,
+        describes=run_info.describes,
         recipe=from_table(run_info.recipe),
         task=offer.host.task if choice or not source else source.task,
         code_digest=choice.code.digest + choice.code.algorithm if choice else "",

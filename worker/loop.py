@@ -96,7 +96,8 @@ class Worker:
         self._outbox.clear()  # after a failure, the site may mend its data
         if not end.failure:
             files.write_file(self._state.done, b"")
-            log.info("the job is done%s", "" if has_result else ", without this site")
+            lacks_result = end.HasField("result") and not has_result
+            log.info("the job is done%s", ", without this site" * lacks_result)
         self.transfers.audit.end(end.failure)
         self.link.acknowledge_end()
 

@@ -60,6 +60,9 @@ def _leaves(recipe: Recipe, request: Request) -> Iterator[str]:
     privacy, local = recipe.privacy, recipe.local
     form = "masked, so that only the sum over sites is seen" if privacy.secure_aggregation else ""
     form = form or "which the coordinator sees"
+    if request.describes:
+        yield f"the columns' names and statistics, with no cell under this site's --floor, {form}"
+        yield "for an exact model of a table, the sums of its gradient and Hessian over the rows"
     if request.rounds:
         yield f"the model's trained tensors, up to {request.rounds} times, {form}"
         if local.personal:

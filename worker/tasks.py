@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from fedstride.common import limits
 from fedstride.common.errors import FedstrideError, SharedError
 from fedstride.common.job.source import code_of
 from fedstride.common.logs import log
@@ -12,6 +13,7 @@ from fedstride.common.site import Site
 from fedstride.common.training.devices import DeviceChoice
 from fedstride.common.training.task import Task
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.analysis import AnalysisSession
 from fedstride.worker.training.session import Session
 from fedstride.worker.training.task_session import Host, TaskSession
 
@@ -35,6 +37,8 @@ class SiteTasks:
     offers: Sequence[Offer]
     is_adapted: bool = False
     """Whether a task may differ from the job's."""
+    floor: int = limits.FLOOR
+    """The fewest rows or people behind any cell of a description."""
     _loaded: dict[Offer, tuple[pb.Code, type[Task], DeviceChoice]] = field(default_factory=dict)
 
     def check(self, *, imports: bool) -> None:
@@ -79,8 +83,11 @@ class SiteTasks:
 
     def open_session(self, choice: Choice, run_info: pb.RunInfo) -> Session:
         _, task_class, device = self._load(choice.offer, choice.code)
-        session, site = TaskSession(run_info, task_class, device), run_info.site
-        session.take_site(Site(site.name, choice.offer.data, site.index, site.count))
+        site = Site(run_info.site.name, choice.offer.data, run_info.site.index, run_info.site.count)
+        if run_info.describes and not run_info.findings:
+            return AnalysisSession(run_info, task_class, site, self.floor)
+        session = TaskSession(run_info, task_class, device)
+        session.take_site(site)
         return session
 
     def _code(self, offer: Offer) -> pb.Code:

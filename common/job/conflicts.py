@@ -47,6 +47,7 @@ WORKER_FEATURES = (
     TALLIES := "tallies",
     PERSONAL := "personal-tensors",
     OWN_TRAINING := "own-training",
+    ANALYSIS := "analysis",
     STANDING := "standing",
 )
 

@@ -45,6 +45,15 @@ def build_job(path: Path | None, changes: Iterable[Mapping[str, Any]]) -> Job:
     return job
 
 
+def with_defaults(job: Job, defaults: Mapping[str, Any]) -> Job:
+    """The job, with these nested keys wherever it sets none."""
+    table, given = dict[str, Any](), job.model_dump(exclude_unset=True)
+    _merge(table, defaults, [])
+    _drop_replaced(table, given)
+    _merge(table, given, [])
+    return Job.model_validate(table) if defaults else job
+
+
 def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         content = file.read(limits.JOB_BYTES + 1)

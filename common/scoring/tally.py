@@ -18,13 +18,15 @@ MAX_LAYOUT_BYTES = 32_768
 MAX_CONFUSION_CLASSES = 100
 CALIBRATION_BINS = 10
 MOMENTS = 9
+DIGITS = 5
+"""The words of a real number among the named sums of an analysis."""
 
-type Kind = Literal["binary", "classes", "labels", "regression", "own"]
+type Kind = Literal["binary", "classes", "labels", "regression", "own", "sums"]
 type Size = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class State(BaseModel, frozen=True, extra="forbid"):
-    """One state tensor of a task's torchmetrics object."""
+    """One state tensor of a task's torchmetrics object, or one named sum of an analysis."""
 
     metric: str
     name: str
@@ -57,7 +59,7 @@ class Layout(BaseModel, frozen=True, extra="forbid"):
         }
         if self.kind == "regression":
             shapes |= {"rows": (self.columns,), "moments": (self.columns, MOMENTS, LIMBS)}
-        elif self.kind != "own":
+        elif self.kind not in ("own", "sums"):
             shapes |= {
                 # These two count sites as well.
                 "logits": (),  # some output cannot be a probability
@@ -73,8 +75,9 @@ class Layout(BaseModel, frozen=True, extra="forbid"):
                     "confidence": (CALIBRATION_BINS, LIMBS),  # sums of probabilities
                     "brier": (2, LIMBS),  # the sum of the rows' scores, and of their squares
                 }
+        width = DIGITS if self.kind == "sums" else LIMBS
         for index, state in enumerate(self.states):
-            shapes[f"state {index}"] = (*state.shape, LIMBS) if state.real else state.shape
+            shapes[f"state {index}"] = (*state.shape, width) if state.real else state.shape
             shapes[f"state {index} not_finite"] = ()
         return shapes
 
@@ -92,7 +95,7 @@ def read_layout(layout: bytes) -> Layout:
     except ValidationError:
         raise ValueError("the tally's layout is malformed") from None
     fewest = {"classes": 3, "labels": 2}.get(read.kind, 1)
-    most = 1 if read.kind in ("binary", "own") else math.inf
+    most = 1 if read.kind in ("binary", "own", "sums") else math.inf
     empty = any(0 in state.shape for state in read.states)
     if read.encode() != layout or not fewest <= read.columns <= most or empty:
         raise ValueError("the tally's layout is malformed")
@@ -114,6 +117,7 @@ def describe(layout: bytes) -> str:
         "labels": f"{read.columns} labels",
         "regression": f"{read.columns} regression output{'s' * (read.columns > 1)}",
         "own": "no built-in score",
+        "sums": "an answer",
     }[read.kind]
     if read.states:
         size = sum(math.prod(state.shape) for state in read.states)

@@ -21,6 +21,9 @@ type Counted = tuple[Any, int]
 class Task(ABC):
     """Built as `YourTask(**job.options)` on the coordinator and on every worker."""
 
+    description: Mapping[str, Mapping[str, Any]] = {}
+    """The pooled statistics of each column of `describe`, from before `model` is called."""
+
     @abstractmethod
     def model(self) -> nn.Module:
         """A new model. The coordinator's gives the initial weights, unless the job names some."""
@@ -36,6 +39,10 @@ class Task(ABC):
     def holdout_data(self) -> Data | None:
         """Data on which the coordinator scores each global."""
         return None
+
+    def describe(self, site: Site) -> Mapping[str, Any]:
+        """Columns of numbers, dates or texts by name, of which the job gathers statistics first."""
+        return {}
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """The batch's mean loss."""

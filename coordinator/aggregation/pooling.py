@@ -31,7 +31,7 @@ class Pooling(NamedTuple):
         reports, grid = action.reports, action.grid
         layout = next(iter(reports.values())).tally.layout
         if masked:
-            total = _unmasked(layout, masked, action.residue)
+            total = unmasked(layout, masked, action.residue)
             return self.of_total(total, reports, grid, is_final=action.is_final)
         sites, words = {}, np.zeros(word_count(layout), np.int64)
         for name, tally in _readable(reports):
@@ -81,6 +81,6 @@ def _readable(reports: Mapping[str, pb.Update]) -> Iterator[tuple[str, Tally]]:
             yield name, tally
 
 
-def _unmasked(layout: bytes, paths: Sequence[Path], residue: Sequence[Mask]) -> Tally:
+def unmasked(layout: bytes, paths: Sequence[Path], residue: Sequence[Mask]) -> Tally:
     words = Span("uint64", "buffer", 0, 8 * word_count(layout))
     return Tally(layout, unmasked_total(words, paths, residue).view(np.int64))

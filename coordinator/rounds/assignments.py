@@ -3,13 +3,19 @@
 from typing import NamedTuple
 
 from fedstride.common import limits
-from fedstride.common.job.conflicts import NAMED_SUMS, SITE_STATE, TALLIES, worker_features
+from fedstride.common.job.conflicts import (
+    ANALYSIS,
+    NAMED_SUMS,
+    SITE_STATE,
+    TALLIES,
+    worker_features,
+)
 from fedstride.common.job.schema import Job
 from fedstride.common.job.wire import to_table
 from fedstride.common.storage.blobs import CHUNK, Blob
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.tensors.sums import NO_SUMS, Sums
-from fedstride.coordinator.rounds.requests import OwnTraining, Request, Scoring
+from fedstride.coordinator.rounds.requests import Asked, OwnTraining, Request, Scoring
 from fedstride.coordinator.rounds.round import Round
 from fedstride.coordinator.run.scores import HOLDOUT_LOSS
 from fedstride.coordinator.run.state import OwnModel, RunState
@@ -40,29 +46,43 @@ class Assignments:
         keeps_memory: bool = False,
         has_own_scores: bool = False,
         name: str = "",
+        findings: bytes | None = None,
+        sent: Job | None = None,
+        is_fitted: bool = False,
     ) -> None:
+        """`findings` is empty while the data is being described, and None if it never is.
+
+        `sent` is the job without the task's default scores, which each site adds for itself.
+        """
         self._job, self._state, self.manifest = job, state, manifest
+        self._trains = job.rounds > 0 and not is_fitted
         self.update_size, self.sums, self._sums = update_size, sums, sums.manifest.to_proto()
         uses = {NAMED_SUMS: sums.size, SITE_STATE: keeps_memory}
         self.worker_features = {name: "the algorithm" for name in uses if uses[name]}
         self.worker_features |= {TALLIES: "pooled_metrics()"} if has_own_scores else {}
+        if findings is not None:
+            self.worker_features |= dict.fromkeys((ANALYSIS, TALLIES), "the description")
         self.worker_features |= worker_features(job)
         privacy = job.privacy
         self.discloses = Disclosure(
             not privacy.is_differential, not privacy.secure_aggregation, bool(privacy.per_example)
         )
         self.sites_evaluate = has_tests and self.discloses.statistics
-        self.sites_tally = self.sites_evaluate and TALLIES in self.worker_features
+        self.sites_tally = self.sites_evaluate and bool(
+            job.scores or has_own_scores or findings == b""
+        )
         self.scores_apart = self.sites_tally and not self.discloses.update
         """Whether sites score in rounds of their own, and not before they train."""
         self._run_info = pb.RunInfo(
             run=state.run,
-            recipe=to_table(job.recipe()),
+            recipe=to_table((sent or job).recipe()),
             manifest=manifest.to_proto(),
             frozen=state.model.frozen.to_proto(),
             lease_seconds=job.workers.lease,
             rounds=job.rounds,
             name=name,
+            describes=findings is not None,
+            findings=findings or b"",
         )
         if job.task and (code := state.code).digest:
             task = pb.Code(name=code.name, digest=code.digest, algorithm=code.algorithm)
@@ -76,7 +96,7 @@ class Assignments:
     def sites_probe(self) -> bool:
         """Whether sites may have to judge a model by their training data."""
         has_holdout = HOLDOUT_LOSS in self._state.metrics.reported
-        return self.discloses.statistics and self._job.rounds > 0 and not has_holdout
+        return self.discloses.statistics and self._trains and not has_holdout
 
     def run_info(self, name: str, index: int) -> pb.RunInfo:
         count = max(self._job.workers.count, index + 1)
@@ -98,6 +118,9 @@ class Assignments:
         match request := round_.request:
             case None:
                 assignment = self._training(name)
+            case Asked(question):
+                assignment = self.delivering(self._state.model.head.blob)
+                assignment.question = question
             case OwnTraining():
                 assignment = self._model(request.model, request.round, name)
                 assignment.own.rounds.extend(request.rounds.get(name, ()))
@@ -115,7 +138,7 @@ class Assignments:
 
     def ending(self, end: pb.End, name: str) -> pb.End:
         """The run's End, with what this site's final models are made of."""
-        if end.failure:
+        if not end.HasField("result"):
             return end
         result = self._model(Blob.from_proto(end.result.start), end.round, name)
         kinds = self._state.own.models.items()
@@ -179,6 +202,8 @@ def _own_model(model: OwnModel) -> pb.Assignment:
 
 def _digest(request: Request, name: str) -> str:
     """Tells this request from any other that the site may get after the same round."""
+    if isinstance(request, Asked):
+        return Blob.of([request.question]).digest
     if isinstance(request, OwnTraining):
         asked: object = list(request.rounds.get(name, ()))
     else:

@@ -30,4 +30,10 @@ class OwnTraining(NamedTuple):
     """Whether the sites that allow it send their models too."""
 
 
-type Request = Scoring | OwnTraining
+class Asked(NamedTuple):
+    """Each site answers a question about its data."""
+
+    question: bytes
+
+
+type Request = Scoring | OwnTraining | Asked

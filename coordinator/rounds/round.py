@@ -8,7 +8,7 @@ from fedstride.common.job.schema import Workers
 from fedstride.common.logs import listing, log
 from fedstride.common.privacy.masks import Mask
 from fedstride.common.tensors.deltas import Lengths
-from fedstride.coordinator.rounds.requests import OwnTraining, Request
+from fedstride.coordinator.rounds.requests import Asked, OwnTraining, Request
 from fedstride.coordinator.rounds.roster import Roster
 from fedstride.proto import federation_pb2 as pb
 
@@ -89,6 +89,8 @@ class Round:
     def __str__(self) -> str:
         if self.trains:
             return f"round {self.number}"
+        if isinstance(self.request, Asked):
+            return "the analysis"
         work = "sites' own training" if self.is_own else "scoring"
         return f"the {work} after round {self.number - 1}"
 

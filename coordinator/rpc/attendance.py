@@ -14,6 +14,7 @@ from fedstride.coordinator.connections import Connections, Stream
 from fedstride.coordinator.loop import Loop
 from fedstride.coordinator.membership.authority import Authority
 from fedstride.coordinator.rpc.auth import Caller, Context
+from fedstride.coordinator.run.run import Run
 from fedstride.proto import federation_pb2 as pb
 
 
@@ -26,6 +27,8 @@ class Attendance:
         self._connections, self._authority = connections, authority
         self._context, self._caller, self._stream = context, caller, Stream()
         self._renewal_due = authority.renewal_due(caller.certificate)
+        self._run: Run | None = None
+        """The stage of the job that the worker has been told of."""
         self._is_checked = False
         """Whether the site's job knows the worker's features."""
 
@@ -40,8 +43,8 @@ class Attendance:
             for task in tasks:
                 task.cancel()
             del self._connections.streams[name]
-            if stream.loop:
-                stream.loop.scheduler.roster.connected.discard(name)
+            if stream.loop and self._run:
+                self._run.scheduler.roster.connected.discard(name)
                 stream.loop.wake()
 
     async def _listen(self) -> None:
@@ -49,7 +52,7 @@ class Attendance:
         while isinstance(heartbeat := await self._context.read(), pb.Heartbeat):
             self._connections.auth.charge(self._caller.key)
             stream.heartbeat = heartbeat
-            if stream.loop:
+            if stream.loop and stream.loop.run is self._run:
                 self._pass_on(stream.loop, heartbeat)
             stream.changed.set()  # the moment to look at its certificate's age
 
@@ -85,7 +88,7 @@ class Attendance:
     async def _follow(self, loop: Loop) -> None:
         """Send the RunInfo and then, once the worker's features are checked, each directive."""
         stream, name, index = self._stream, self._caller.name, loop.index_of(self._caller)
-        stream.loop, told = loop, None
+        stream.loop, self._run, told = loop, loop.run, None
         loop.scheduler.roster.connected.add(name)
         if stream.heartbeat:
             self._pass_on(loop, stream.heartbeat)
@@ -93,7 +96,7 @@ class Attendance:
             loop.scheduler.hear(name, index, pb.Heartbeat())
         run_info = loop.scheduler.assignments.run_info(name, index)
         await self._context.write(pb.Directive(run_info=run_info))
-        while loop in self._connections.loops:
+        while loop in self._connections.loops and loop.run is self._run:
             stream.changed.clear()
             if self._is_checked:
                 await self._renew_if_due()

@@ -91,6 +91,12 @@ class Measured(NamedTuple):
     finer_grid: bytes | None
 
 
+class Analyse(NamedTuple):
+    """Take in the answers to the last question, if any, and return the next, or else None."""
+
+    answers: Measure | None
+
+
 class CountRounds(NamedTuple):
     """Return, by site, the rounds up to this one in which its update counted."""
 
@@ -123,6 +129,15 @@ class Diverged(Exception):
 
 
 type DiskAction = (
-    Commit | Verify | Unmask | AddNoise | Aggregate | Measure | CountRounds | KeepModel | Publish
+    Commit
+    | Verify
+    | Unmask
+    | AddNoise
+    | Aggregate
+    | Measure
+    | Analyse
+    | CountRounds
+    | KeepModel
+    | Publish
 )
 type Action = Wait | Notify | Withdraw | DiskAction

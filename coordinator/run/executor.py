@@ -1,6 +1,7 @@
 """Puts a folder's run together, and carries out its state machine's actions on the disk."""
 
-from fedstride.common.job.schema import Job
+from pathlib import Path
+
 from fedstride.common.storage.blobs import Blob, read_chunks
 from fedstride.coordinator.aggregation.aggregator import Contribution, Updates
 from fedstride.coordinator.aggregation.private import NoisedMean
@@ -8,6 +9,7 @@ from fedstride.coordinator.aggregation.spool import Spool
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.rounds.assignments import Assignments
 from fedstride.coordinator.run import actions
+from fedstride.coordinator.run.analysis import AnalysisRun
 from fedstride.coordinator.run.job_code import JobCode
 from fedstride.coordinator.run.run import Run
 from fedstride.coordinator.run.store import RunStore
@@ -16,7 +18,6 @@ from fedstride.coordinator.run.store import RunStore
 class Executor:
     def __init__(
         self,
-        job: Job,
         folder: CoordinatorFolder,
         code: JobCode,
         *,
@@ -27,7 +28,7 @@ class Executor:
         self._is_simulated, self.keeps_anchors = folder.simulated.exists(), keeps_anchors
         opened, self.code, self.store = code.open(), code, RunStore(folder)
         state, self._packing, self.saves = opened.state, opened.manifest.moving, opened.saves
-        self._job, self._state = job, state
+        self._job, self._state, self._name = (job := opened.job), state, name
         self.spool = Spool(self.store, state, self._packing, job, opened.sums)
         assignments = Assignments(
             job,
@@ -39,10 +40,19 @@ class Executor:
             keeps_memory=opened.keeps_memory,
             has_own_scores=opened.has_own_scores,
             name=name,
+            findings=opened.findings,
+            sent=opened.sent,
+            is_fitted=bool(opened.fit_summary),
         )
-        self.run = Run(job, state, assignments, is_simulated=self._is_simulated)
+        kind = AnalysisRun if opened.findings == b"" else Run
+        self.run = kind(job, state, assignments, is_simulated=self._is_simulated)
+        self.run.early_end = opened.fit_summary
         self.run.selection.latest = next(reversed(state.metrics.history.new_rounds), None)
         self._commit()
+
+    def next_stage(self) -> Executor:
+        folder = self.store.folder
+        return Executor(folder, self.code, name=self._name, keeps_anchors=self.keeps_anchors)
 
     def perform(self, action: actions.DiskAction) -> object:
         """Carries out the action, and returns the outcome that the run expects."""
@@ -63,8 +73,10 @@ class Executor:
                 given = source if isinstance(source, Blob) else self._spooled(source)
                 now = self._state.model, self._state.algorithm
                 return self.code.aggregate(given, closing, now)
-            case actions.Measure(number=number, masked=indices):
-                return self.code.measure(action, [self.spool.path(number, x) for x in indices])
+            case actions.Measure():
+                return self.code.measure(action, self._masked(action))
+            case actions.Analyse(answers):
+                return self.code.analyse(answers, self._masked(answers) if answers else [])
             case actions.CountRounds(last):
                 return self.store.counted_rounds(last)
             case actions.KeepModel(number, index):
@@ -75,6 +87,9 @@ class Executor:
             case actions.Publish():
                 self._publish(action)
         return None
+
+    def _masked(self, tallies: actions.Measure) -> list[Path]:
+        return [self.spool.path(tallies.number, index) for index in tallies.masked]
 
     def _spooled(self, updates: actions.Spooled) -> Updates:
         number, shares = updates.number, updates.shares.items()

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fedstride.common import limits
 from fedstride.common.algorithm import GlobalRound
+from fedstride.common.errors import FedstrideError
 from fedstride.common.job.bundle import Bundle
 from fedstride.common.job.schema import Job
 from fedstride.common.job.source import code_of
@@ -19,7 +20,7 @@ from fedstride.common.storage.blobs import Blob, Bytes, read_chunks
 from fedstride.common.tensors.deltas import lengths
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.tensors.safetensors_file import WeightsFile
-from fedstride.common.tensors.sums import Sums
+from fedstride.common.tensors.sums import NO_SUMS, Sums
 from fedstride.coordinator.aggregation.aggregator import Updates
 from fedstride.coordinator.aggregation.next_global import GlobalUpdater, aggregator_for
 from fedstride.coordinator.aggregation.pooling import Pooling
@@ -31,17 +32,28 @@ from fedstride.coordinator.run.site_budget import noise_doubt
 from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, ModelState, RunState
 from fedstride.coordinator.run.store import RunStore
 
+if TYPE_CHECKING:  # these import torch, which a job with no task must not
+    from fedstride.coordinator.run.analyser import Analyser
+    from fedstride.coordinator.run.task_host import TaskHost
+
 
 class Opened(NamedTuple):
     """A run that has been started or resumed, and what its code turned out to need."""
 
+    job: Job
+    """With the task's defaults."""
+    sent: Job
     state: RunState
     manifest: Manifest
-    sums: Sums
-    keeps_memory: bool
-    has_tests: bool
-    has_own_scores: bool
-    saves: bool
+    sums: Sums = NO_SUMS
+    keeps_memory: bool = False
+    has_tests: bool = True
+    has_own_scores: bool = False
+    saves: bool = False
+    findings: bytes | None = None
+    """Empty while the data is being described, and None if it never is."""
+    fit_summary: str = ""
+    """Set if the analysis has fitted the model, so that no round trains it."""
 
 
 class JobCode:
@@ -49,18 +61,60 @@ class JobCode:
         self, job: Job, files: Path, folder: CoordinatorFolder, device: str, threads: int | None
     ) -> None:
         """`files` is where the job's files are. Nothing is imported before `open`."""
-        self._job, self._files, self._folder = job, files, folder
+        self._given, self._files, self._folder = job, files, folder
+        self._analyser: Analyser | None = None
         self._device, self._threads = device, threads
 
     def open(self) -> Opened:
-        job, store = self._job, RunStore(self._folder)
+        """Open the job's first stage or, once its analysis has ended, its training."""
+        job, store, analyser = self._given, RunStore(self._folder), self._analyser
         code = code_of(job.task, job.algorithm.name, self._files) if job.task else None
         bundle = self._bundle() if job.task else []
-        host, weights = start.initial_model(job, self._files, self._device, self._threads)
+        found = analyser.findings if analyser else None
+        findings = found.pack() if found else start.stored_findings(store) if job.task else None
+        host = self._task_host(findings or b"") if job.task else None
         import_algorithm(job.algorithm.name, self._files)
-        state, manifest = start.open_state(store, job, weights), weights.manifest
+        if host and host.is_described and not findings:
+            opened = self._open_analysis(store, host, has_begun=findings is not None)
+        else:
+            opened = self._open_training(store, host, findings or None)
         if code:
-            resume.adopt_code(state, code, store.put(bundle) if bundle else None)
+            resume.adopt_code(opened.state, code, store.put(bundle) if bundle else None)
+        return opened
+
+    def analyse(self, answers: Measure | None, masked: Sequence[Path]) -> bytes | None:
+        assert self._analyser
+        return self._analyser.step(answers, masked)
+
+    def _task_host(self, findings: bytes) -> TaskHost:
+        from fedstride.coordinator.run.task_host import TaskHost
+
+        return TaskHost(self._given, self._files, self._device, self._threads, findings)
+
+    def _open_analysis(self, store: RunStore, host: TaskHost, *, has_begun: bool) -> Opened:
+        from fedstride.coordinator.run.analyser import Analyser
+
+        if has_begun:
+            raise FedstrideError(
+                f"This job describes the sites' data first, and the run in {self._folder.path} "
+                "began without that. Use another --state folder for a new run."
+            )
+        self._analyser = Analyser(host.task, host.job, self._folder)
+        self._state = start.open_analysis(store, host.job)
+        return Opened(host.job, host.sent, self._state, start.NoWeights.manifest, findings=b"")
+
+    def _open_training(
+        self, store: RunStore, host: TaskHost | None, findings: bytes | None
+    ) -> Opened:
+        if host:
+            host.build_model()
+        job = self._job = host.job if host else self._given
+        weights = start.initial_weights(job, self._files, host)
+        state = start.open_state(store, job, weights, self._state if self._analyser else None)
+        state.model.findings, manifest = (
+            store.put([findings]) if findings else None,
+            weights.manifest,
+        )
         self._store, self._state, self._packing = store, state, manifest.moving
         guesses = isinstance(weights, WeightsFile) and weights.guesses_roles
         updater = GlobalUpdater(job, store, state, manifest.moving, guesses_roles=guesses)
@@ -77,8 +131,19 @@ class JobCode:
         )  # or it is freed
         self._pooling = Pooling(job.scores, own_scores, job.privacy.secure_aggregation)
         self._score_again()
-        needs = updater.sums, updater.keeps_memory, has_tests, own_scores is not None, saves
-        return Opened(state, manifest, *needs)
+        return Opened(
+            job,
+            host.sent if host else job,
+            state,
+            manifest,
+            sums=updater.sums,
+            keeps_memory=updater.keeps_memory,
+            has_tests=has_tests,
+            has_own_scores=own_scores is not None,
+            saves=saves,
+            findings=findings,
+            fit_summary=self._analyser.summary if self._analyser else "",
+        )
 
     def aggregate(
         self, source: Updates | Blob, closing: GlobalRound, now: tuple[ModelState, AlgorithmState]
@@ -117,7 +182,7 @@ class JobCode:
     def _bundle(self) -> list[Bytes]:
         """The bytes of the job's source, or none if a site could not be sent it."""
         with suppress(ValueError):
-            bundle = Bundle.of(self._job.task, self._job.algorithm.name, self._files)
+            bundle = Bundle.of(self._given.task, self._given.algorithm.name, self._files)
             if len(content := bundle.model_dump_json().encode()) <= limits.BUNDLE_BYTES:
                 return [content]
         return []

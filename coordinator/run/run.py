@@ -39,6 +39,8 @@ class Run:
         self.selection = ModelSelection(job, state, self.scheduler)
         self.early_end = ""
         """Why the run ends before the job's rounds, if it does."""
+        self.has_next_stage = False
+        """Whether, once it has ended, the job goes on with another Run."""
         self._last_close: float | None = None
         self._members: dict[str, int] = {}
         """Each site's index when the round closed. A revocation may come after that."""
@@ -76,7 +78,8 @@ class Run:
             yield from scheduler.dismiss(pb.End(failure=halt.reason))
             raise
         if self.early_end:
-            log.info("stopping after round %d: %s", self.state.round, self.early_end)
+            where = f"stopping after round {self.state.round}: " * bool(self.state.round)
+            log.info("%s%s", where, self.early_end)
         stages = OwnModelStages(self.job, self.state, scheduler, result)
         yield from self.selection.publish(result)
         if (yield from stages.run()):
@@ -91,7 +94,7 @@ class Run:
         model = self.state.model
         if model.head.ruined:
             raise Failure(model.head.ruined)
-        if not self.job.rounds:
+        if not self.job.rounds or self.early_end:
             yield from self._begin()
         while not (stop := (yield from self.selection.early_stop())) and self._has_rounds_left():
             if self._last_close is None:

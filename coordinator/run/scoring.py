@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 from fedstride.common.logs import listing, log
 from fedstride.common.scoring.tally import describe
@@ -23,10 +24,8 @@ class SiteScoring:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 
-    def ask(self, request: Request, *, needs_quorum: bool = True) -> Steps[Round]:
-        round_, decision = yield from self._scheduler.gather(
-            request=request, needs_quorum=needs_quorum
-        )
+    def ask(self, request: Request, **rules: Any) -> Steps[Round]:
+        round_, decision = yield from self._scheduler.gather(request=request, **rules)
         if isinstance(decision, Halt):
             raise Failure(decision.reason)
         return round_
@@ -60,9 +59,16 @@ class SiteScoring:
     def _pass(
         self, request: Scoring, needs_quorum: bool, is_final: bool
     ) -> Steps[tuple[Reports, Measured | None]]:
+        reports, tallies = yield from self.tallies(request, needs_quorum=needs_quorum)
+        if not tallies:
+            return reports, None
+        return reports, (yield tallies._replace(grid=request.grid, is_final=is_final))
+
+    def tallies(self, request: Request, **rules: Any) -> Steps[tuple[Reports, Measure | None]]:
+        """Ask the sites. Under masks, their tallies then go through a secure sum."""
         scheduler = self._scheduler
         while True:
-            round_ = yield from self.ask(request, needs_quorum=needs_quorum)
+            round_ = yield from self.ask(request, **rules)
             order = dict(scheduler.roster.members)
             reports = dict(sorted(round_.accepted.items(), key=lambda item: order[item[0]]))
             tallied = self._tallied(reports)
@@ -80,8 +86,9 @@ class SiteScoring:
         if not tallied:
             return reports, None
         masked = [order[name] for name in tallied] if scheduler.exchanges_keys else []
-        action = Measure(tallied, request.grid, is_final, round_.number, masked, round_.residue)
-        return reports, (yield action)
+        return reports, Measure(
+            tallied, number=round_.number, masked=masked, residue=round_.residue
+        )
 
     def _tallied(self, reports: Mapping[str, pb.Update]) -> Reports:
         """The reports whose tallies can be added: those of the commonest layout."""

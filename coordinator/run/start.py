@@ -31,26 +31,52 @@ class InitialWeights(Protocol):
     def pack(self, packing: Packing) -> Iterator[Bytes]: ...
 
 
-def initial_model(
-    job: Job, files: Path, device: str, threads: int | None
-) -> tuple[TaskHost | None, InitialWeights]:
-    weights: InitialWeights
-    if job.task:
-        from fedstride.coordinator.run.task_host import TaskHost
+class NoWeights:
+    """The model of a job while its data is being described."""
 
-        weights = (host := TaskHost(job, files, device, threads)).weights
-    else:
-        host, weights = None, WeightsFile(files / Path(job.weights or "").expanduser())
+    manifest = Manifest(())
+
+    def pack(self, packing: Packing) -> Iterator[Bytes]:
+        return iter(())
+
+
+def initial_weights(job: Job, files: Path, host: TaskHost | None) -> InitialWeights:
+    path = files / Path(job.weights or "").expanduser()
+    weights: InitialWeights = host.weights if host else WeightsFile(path)
     if job.local.personal:
         weights.manifest = weights.manifest.with_personal(job.local.personal)
-    return host, weights
+    return weights
 
 
-def open_state(store: RunStore, job: Job, weights: InitialWeights) -> RunState:
+def stored_findings(store: RunStore) -> bytes | None:
+    """Those of a run that has begun, which are empty if it has none. None if none has begun."""
+    if not (store.holds_a_run() and _has_begun(state := store.read())):
+        return None
+    blob = state.model.findings
+    return store.verified(blob, "the description's findings").read_bytes() if blob else b""
+
+
+def open_analysis(store: RunStore, job: Job) -> RunState:
+    """A state with an empty model. One that a crash cut short keeps its ID."""
+    state = _started(store, job, NoWeights())
+    if store.holds_a_run() and not (earlier := store.read()).model.head.blob.size:
+        state.run = state.run if earlier.members.dismissed else earlier.run
+    return state
+
+
+def _has_begun(state: RunState) -> bool:
+    return bool(state.round or state.lineage or state.privacy.ledger.uses)
+
+
+def open_state(
+    store: RunStore, job: Job, weights: InitialWeights, analysis: RunState | None
+) -> RunState:
+    """Start or resume the run, or else take it over from the `analysis` that has just ended."""
     if job.privacy.is_differential:
         _refuse_running_statistics(job, weights.manifest)
-    state = _resumed(store, job, weights) if store.holds_a_run() else None
+    state = _resumed(store, job, weights) if store.holds_a_run() and not analysis else None
     state = state or _started(store, job, weights)
+    state.run = analysis.run if analysis else state.run
     if not state.metrics.lengths:
         pieces = read_chunks(store.path(state.model.head.blob))
         state.metrics.lengths = lengths(weights.manifest.moving, None, pieces)
@@ -109,7 +135,8 @@ def _refuse_running_statistics(job: Job, manifest: Manifest) -> None:
 
 def _started(store: RunStore, job: Job, weights: InitialWeights) -> RunState:
     manifest = weights.manifest
-    if job.rounds and not any(spec.role == "trainable" for spec in manifest.tensors):
+    is_needed = job.rounds and not isinstance(weights, NoWeights)
+    if is_needed and not any(spec.role == "trainable" for spec in manifest.tensors):
         shared = " outside local.personal" if job.local.personal else ""
         raise FedstrideError(
             f"The model of {job.task or job.weights} has no trainable parameter{shared}."
@@ -127,8 +154,7 @@ def _started(store: RunStore, job: Job, weights: InitialWeights) -> RunState:
 def _resumed(store: RunStore, job: Job, weights: InitialWeights) -> RunState | None:
     """The folder's run, or None if the job replaces one with no round done and nothing spent."""
     state = store.read()
-    model, privacy = state.model, state.privacy
-    has_begun = bool(state.round or state.lineage or privacy.ledger.uses)
+    model, has_begun = state.model, _has_begun(state)
     if Blob.of([weights.manifest.encoded]) == model.manifest:
         if not model.manifest.is_at(store.folder.manifest):
             write_file(store.folder.manifest, weights.manifest.encoded)

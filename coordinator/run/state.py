@@ -53,6 +53,8 @@ class ModelState(BaseModel):
     frozen: Blob
     personal: Blob | None = None
     """The initial values of the personal tensors."""
+    findings: Blob | None = None
+    """What the description of the data found, on which the model may depend."""
     initial: Blob | None = None
     """The untrained model, from which each site trains alone for a baseline."""
     checkpoints: list[Checkpoint]
@@ -127,7 +129,7 @@ class ModelState(BaseModel):
         )
 
     def blobs(self) -> Iterator[Blob | None]:
-        yield from (self.frozen, self.personal, self.initial, self.residual)
+        yield from (self.frozen, self.personal, self.findings, self.initial, self.residual)
         yield from (step.difference for step in self.steps)
         for checkpoint in self._all():
             yield from (checkpoint.blob, checkpoint.served)

@@ -32,9 +32,9 @@ class RunStore:
         folder = self.folder
         if folder.progress.exists():
             return True
-        # A first start leaves at most two blobs before it writes run.json.
+        # A first start leaves at most six blobs before it writes run.json.
         blobs = [path for path in folder.checkpoints.glob("*") if "-" not in path.name]
-        if len(blobs) > 2 or any(map(Path.exists, (folder.metrics, folder.model))):
+        if len(blobs) > 6 or any(map(Path.exists, (folder.metrics, folder.model))):
             raise FedstrideError(
                 f"{folder.progress} is missing, and cannot be rebuilt. Restore it from a backup, "
                 "or use another --state folder for a new run."

@@ -12,33 +12,50 @@ from safetensors.torch import load_model
 from torch import nn
 
 from fedstride.common.errors import FedstrideError, users_code
+from fedstride.common.job.reading import with_defaults
 from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
 from fedstride.common.scoring.tally import Tally
 from fedstride.common.storage.blobs import Blob, map_file
 from fedstride.common.training.batches import Batches
+from fedstride.common.training.built_in import BuiltInTask, is_described, scores_of
 from fedstride.common.training.devices import make_current, use_device
 from fedstride.common.training.evaluation import Evaluation, evaluate
-from fedstride.common.training.loading import build, find_task, seed_everything
+from fedstride.common.training.loading import find_task, make_model, make_task, seed_everything
 from fedstride.common.training.tallying import own_scores
 from fedstride.common.training.task import Task, overrides, save_whole
 from fedstride.common.training.weights import Weights, move, size_observers
 
 
 class TaskHost:
-    def __init__(self, job: Job, folder: Path, device: str, threads: int | None) -> None:
-        self._job, self._choice = job, use_device(device, threads)
-        self._task, model = build(find_task(job.task, folder), job)
+    def __init__(
+        self, job: Job, folder: Path, device: str, threads: int | None, findings: bytes
+    ) -> None:
+        """Builds the task, but not yet its model, which may have to wait for `findings`."""
+        self._folder, self._choice = folder, use_device(device, threads)
+        self.task = make_task(task_class := find_task(job.task, folder), job, findings)
+        if isinstance(self.task, BuiltInTask):
+            given, job = job, with_defaults(job, self.task.job_defaults(job, folder))
+            if job.options != given.options:
+                self.task = make_task(task_class, job, findings)
+        self.sent = self.job = job
+        """The job as the sites are sent it, and with the task's default scores too."""
+        self.is_described = is_described(self.task, job)
+
+    def build_model(self) -> None:
+        job, model = self.job, make_model(self.task)
+        if (scores := scores_of(self.task, job)) != job.scores:
+            self.job = job.model_copy(update={"scores": scores})
         if job.weights:
-            _load_checkpoint(model, folder / Path(job.weights).expanduser())
+            _load_checkpoint(model, self._folder / Path(job.weights).expanduser())
         self.weights = Weights(model)
-        self.has_tests = overrides(self._task, "test_data")
-        self.saves = overrides(self._task, "save")
+        self.has_tests = overrides(self.task, "test_data")
+        self.saves = overrides(self.task, "save")
         self.holdout: Batches | None = None
         self.own_scores: Callable[[Tally], dict[str, float]] | None = None
         """Computes the task's own pooled metrics, if it has any."""
-        if overrides(self._task, "pooled_metrics"):
-            self.own_scores = partial(_own_scores, self._task)
+        if overrides(self.task, "pooled_metrics"):
+            self.own_scores = partial(_own_scores, self.task)
 
     def open(self, frozen: Blob, path: Path) -> None:
         """Takes up the run's frozen tensors, which are at `path`, and opens the holdout data."""
@@ -47,15 +64,15 @@ class TaskHost:
         if Blob.of(weights.pack(packing)) != frozen:
             weights.load(packing, map_file(path))
         if weights.manifest.personal.tensors:
-            if overrides(self._task, "holdout_data"):
+            if overrides(self.task, "holdout_data"):
                 log.warning("no holdout data is scored, since only the sites hold a whole model")
             return
         with users_code():
-            seed_everything(self._job.seed, "holdout data")
-            if (data := self._task.holdout_data()) is not None:
+            seed_everything(self.job.seed, "holdout data")
+            if (data := self.task.holdout_data()) is not None:
                 self._device = self._choice.open(weights.model)
                 move(weights.model, self._device)
-                self.holdout = Batches(data, self._job.local.batch_size, self._device)
+                self.holdout = Batches(data, self.job.local.batch_size, self._device)
 
     @users_code()
     def score(self, model: Path, number: int, grid: bytes) -> Evaluation:
@@ -63,16 +80,16 @@ class TaskHost:
         assert self.holdout is not None
         make_current(self._device)
         self._load(model)
-        seed_everything(self._job.seed, "holdout", number)
+        seed_everything(self.job.seed, "holdout", number)
         self.holdout.forget()
         batches = self.holdout.counted()
-        return evaluate(self._task, self.weights.model, batches, self._job.scores, grid)
+        return evaluate(self.task, self.weights.model, batches, self.job.scores, grid)
 
     def save(self, model: Path, personal: Path | None, folder: Path) -> None:
         self._load(model)
         if personal:
             self.weights.load(self.weights.manifest.personal, map_file(personal))
-        save_whole(self._task, self.weights.model, folder)
+        save_whole(self.task, self.weights.model, folder)
 
     def _load(self, model: Path) -> None:
         self.weights.refresh()

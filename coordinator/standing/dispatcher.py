@@ -61,7 +61,7 @@ class RunningJob:
             with suppress(OSError):  # the failure may be of this very disk
                 await in_thread(self._record_failure, describe(failure), trace)
             return describe(failure)
-        log.info("done: the model is %s", self._folder.model)
+        log.info("done: %s", self._folder.result())
         return ""
 
     async def _run(
@@ -82,7 +82,7 @@ class RunningJob:
             stack.push_async_callback(self._close_process, process)
             if self._is_cancelled:
                 raise Cancelled
-            executor = await in_thread(partial(Executor, job, folder, process.code, name=name))
+            executor = await in_thread(partial(Executor, folder, process.code, name=name))
             watch = await enter(watching(folder))
             loop = self._loop = Loop(executor, connections, name)
             if self._is_cancelled:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from fedstride.common import allocator, logs, shutdown
-from fedstride.common.errors import FedstrideError, TaskError, describe
+from fedstride.common.errors import FedstrideError, Halted, TaskError, describe
 from fedstride.coordinator.run.job_code import JobCode
 
 # The server imports torch once, and forks a process for each job. This one has gRPC's threads.
@@ -55,7 +55,7 @@ class JobProcess:
             how = shutdown.describe_exit(self._process.exitcode)
             raise CodeFailure(f"The process that runs the job's code {how}.") from None
         if failure:
-            raise CodeFailure(*failure)
+            raise failure
         return result
 
     def kill(self) -> None:
@@ -90,8 +90,10 @@ def _serve(code: JobCode, folder: Path, name: str, pipe: Connection) -> None:
             return
         try:
             pipe.send((getattr(code, method)(*arguments), None))
+        except Halted as halt:
+            pipe.send((None, halt))
         except Exception as error:
             shown = error.__cause__ if isinstance(error, TaskError) else error
             is_plain = isinstance(shown, FedstrideError)
             trace = "" if is_plain else "".join(traceback.format_exception(shown))
-            pipe.send((None, (describe(error), trace)))
+            pipe.send((None, CodeFailure(describe(error), trace)))

@@ -35,7 +35,7 @@ def _report(jobs: Iterable[QueuedJob], state: CoordinatorFolder) -> None:
     for job in jobs:
         folder = state.run_folder(job.name)
         if job.state == "done":
-            log.info("%s is done: the model is %s", job.name, folder.model)
+            log.info("%s is done: %s", job.name, folder.result())
             continue
         failures.append(f"{job.name} {'failed: ' + job.error if job.error else 'was cancelled.'}")
         for line in read_status(folder).traceback.splitlines():

@@ -22,6 +22,7 @@ from fedstride.common.training.loading import build, find_task
 from fedstride.common.training.task import Task
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.metrics import HistoryReader, Line
+from fedstride.coordinator.run.store import RunStore
 from fedstride.coordinator.status import read_status
 from fedstride.worker.training.position import Generators
 
@@ -150,6 +151,11 @@ def read_result(job: Job, classes: dict[str, type], folder: Path, path: Path) ->
         raise FedstrideError(
             f"The run's process exited after round {status.round} of {job.rounds}, with no error."
         )
+    if not state.model.exists():  # the job has only described the data
+        return Result(torch.nn.Module(), [])
+    run = (store := RunStore(state)).read()
+    job = job.model_copy(update={"options": run.job["options"]})  # with the task's defaults
+    findings = store.path(run.model.findings).read_bytes() if run.model.findings else b""
     source, name = split_name(job.task)
     gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     with (
@@ -158,7 +164,7 @@ def read_result(job: Job, classes: dict[str, type], folder: Path, path: Path) ->
         _importing_afresh((folder / source).resolve().parent),
     ):
         task = classes[name] if source == carried.__name__ else find_task(job.task, folder)
-        _, model = build(task, job)
+        _, model = build(task, job, findings)
     try:
         model.load_state_dict(load_file(state.model))
     except RuntimeError as error:

@@ -8,6 +8,7 @@ import click
 
 from fedstride.cli import options
 from fedstride.cli.policy import key, policy_options
+from fedstride.common import limits
 from fedstride.common.transport.address import Endpoint
 
 if TYPE_CHECKING:
@@ -44,6 +45,12 @@ class _Texts(click.types.StringParamType):
 @options.option("--algorithm", metavar="FILE:CLASS", help="The job's algorithm, if it is your own.")
 @options.endpoint("--coordinator", help="Connect here, not to the invitation's address.")
 @policy_options
+@options.option(
+    "--floor",
+    type=click.IntRange(1),
+    default=limits.FLOOR,
+    help="Withhold any cell of a description that has fewer rows or people.",
+)
 @options.option("--stay", is_flag=True, help="Outlive each job, even one that fails or crashes.")
 @options.option("--ask", is_flag=True, help="Hold each job until `fedstride approve` allows it.")
 @options.option("--adapted", is_flag=True, help="Run a task whose code differs from the job's.")
@@ -56,6 +63,7 @@ def worker(
     data: tuple[str, ...],
     coordinator: Endpoint | None,
     policy: SitePolicy,
+    floor: int,
     stay: bool,
     ask: bool,
     adapted: bool,
@@ -80,7 +88,7 @@ def worker(
     offers = [
         Offer(Host(name, Path(), **host), path) for name, path in zip(names, paths, strict=True)
     ]
-    (staying.stay if stay else work)(membership, SiteTasks(offers, adapted))
+    (staying.stay if stay else work)(membership, SiteTasks(offers, adapted, floor))
 
 
 COMMANDS = [worker, key]

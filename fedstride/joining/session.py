@@ -33,6 +33,10 @@ _ADVICE = "A job's weights file should be written by fedstride.save_weights(mode
 
 class ScriptSession(Session):
     def __init__(self, run_info: pb.RunInfo, model: nn.Module) -> None:
+        if run_info.describes:
+            raise SharedError(
+                "The job describes the sites' data, which takes its task, not a script."
+            )
         weights, recipe = weights_of(model), read_recipe(run_info)
         adopt(weights, Manifest.from_proto(run_info.manifest), recipe)
         if recipe.privacy.per_example:

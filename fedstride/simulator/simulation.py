@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from fedstride.common import limits
 from fedstride.common.errors import FedstrideError, describe, users_code
 from fedstride.common.job.schema import Job
 from fedstride.common.loading import import_algorithm
@@ -13,10 +14,11 @@ from fedstride.common.site import Site
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, map_file
 from fedstride.common.training.devices import DeviceChoice
-from fedstride.common.training.loading import find_task
+from fedstride.common.training.loading import find_task, make_task
 from fedstride.coordinator.rounds.round import Wait
 from fedstride.coordinator.rounds.scheduler import TICK
 from fedstride.coordinator.run.actions import AddNoise, Aggregate, Notify, Spooled, Withdraw
+from fedstride.coordinator.run.analysis import AnalysisRun
 from fedstride.coordinator.run.executor import Executor
 from fedstride.coordinator.run.job_code import JobCode
 from fedstride.coordinator.run.state import Member
@@ -29,6 +31,7 @@ from fedstride.simulator.pool import InlinePool, Pool, ProcessPool
 from fedstride.simulator.site_results import write_site_results
 from fedstride.simulator.site_runner import Answer, SiteWork
 from fedstride.worker.algorithms import imported_algorithm
+from fedstride.worker.analysis import Analyst
 from fedstride.worker.storage.store import find_inputs
 from fedstride.worker.training.task_session import Host
 
@@ -55,7 +58,7 @@ def simulate_job(launch: Launch, runners: int | None, ray: str | None) -> None:
                 report("failed", why)
             raise
         report("done")
-    log.info("done: the model is %s", state.model)
+    log.info("done: %s", state.result())
 
 
 @contextmanager
@@ -76,8 +79,7 @@ def open_simulation(launch: Launch, runners: int | None, ray: str | None) -> Ite
         with _open_pool(host, size, state.path, ray) as pool:
             anchored = _is_anchored(job, folder)
             code = JobCode(job, folder, state, device, threads)
-            executor = Executor(job, state, code, keeps_anchors=anchored)
-            yield Simulation(executor, pool, data)
+            yield Simulation(Executor(state, code, keeps_anchors=anchored), pool, data, folder)
 
 
 @users_code()
@@ -102,8 +104,12 @@ def _open_pool(host: Host, size: int, state: Path, ray: str | None) -> Iterator[
 
 
 class Simulation:
-    def __init__(self, executor: Executor, pool: Pool, data: list[Path]) -> None:
-        self._executor, self._pool, self._data = executor, pool, data
+    def __init__(self, executor: Executor, pool: Pool, data: list[Path], folder: Path) -> None:
+        self._pool, self._data, self._folder = pool, data, folder
+        self._open(executor)
+
+    def _open(self, executor: Executor) -> None:
+        self._executor, self._analysts = executor, dict[str, Analyst]()
         self.run, self._scheduler = executor.run, executor.run.scheduler
         count, roster = self.run.job.workers.count, self._scheduler.roster
         if len(roster.members) > count:
@@ -115,10 +121,17 @@ class Simulation:
             roster.join(name, index, now=0)
         self._unchecked = set(self.run.state.site_blobs(anchored=executor.keeps_anchors))
         """The sites' files that an earlier process left."""
-        pool.open_session(self._scheduler.assignments.run_info("", 0).SerializeToString())
+        if not isinstance(self.run, AnalysisRun):
+            self._pool.open_session(self._scheduler.assignments.run_info("", 0).SerializeToString())
 
     def rounds(self) -> Iterator[None]:
         """Drive the run to its end, and yield after each round."""
+        yield from self._stage()
+        while self.run.has_next_stage:
+            self._open(self._executor.next_stage())
+            yield from self._stage()
+
+    def _stage(self) -> Iterator[None]:
         outcome, finished = None, self.run.state.round
         while action := self.run.advance(time.monotonic(), outcome):
             outcome = None
@@ -137,14 +150,34 @@ class Simulation:
     def _answer(self) -> None:
         scheduler = self._scheduler
         if scheduler.end is not None:
-            if not scheduler.end.failure:
+            if scheduler.end.HasField("result"):
                 self._pool.verify()
                 write_site_results(self._executor, self._find)
             scheduler.roster.dismissed.update(scheduler.roster.members)
             return
         assert scheduler.round and scheduler.round.unanswered
+        if isinstance(self.run, AnalysisRun):
+            for name in scheduler.round.unanswered:
+                self._answer_question(name)
+            return
         for work, answer in self._pool.run(list(map(self._site_work, scheduler.round.unanswered))):
             self._receive(work.site.name, answer)
+
+    def _answer_question(self, name: str) -> None:
+        """In this process, since the answers need no model."""
+        scheduler, job = self._scheduler, self.run.job
+        if name not in self._analysts:
+            task = make_task(find_task(job.task, self._folder), job)
+            self._analysts[name] = Analyst(task, job, self._site(name), limits.FLOOR)
+        report = self._analysts[name].report(scheduler.directive(name).assignment)
+        report.manifest_digest = scheduler.assignments.manifest.digest
+        if not scheduler.offer(name, report):
+            scheduler.accept(name, report)
+
+    def _site(self, name: str) -> Site:
+        index = self._scheduler.roster.members[name]
+        data = self._data[index] if self._data else None
+        return Site(name, data, index, self.run.job.workers.count)
 
     def _site_work(self, name: str) -> SiteWork:
         store, member = self._executor.store, self._member(name)
@@ -154,9 +187,7 @@ class Simulation:
             assignment.anchor.ClearField("blob")
         start = store.path(Blob.from_proto(assignment.start))
         return SiteWork(
-            Site(
-                name, self._data[index] if self._data else None, index, self.run.job.workers.count
-            ),
+            self._site(name),
             assignment.SerializeToString(),
             find_inputs(assignment, start, store.path, self._find),
             store.path(self.run.state.model.frozen),

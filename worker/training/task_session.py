@@ -54,7 +54,7 @@ class TaskSession(Session):
 
     def __init__(self, run_info: pb.RunInfo, task_class: type[Task], device: DeviceChoice) -> None:
         expected = Manifest.from_proto(run_info.manifest)
-        self.task, model = build(task_class, read_recipe(run_info))
+        self.task, model = build(task_class, read_recipe(run_info), run_info.findings)
         self._device = device.open(model)
         weights = Weights(move(model, self._device))
         places = "on this worker", "on the coordinator"

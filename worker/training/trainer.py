@@ -15,6 +15,7 @@ from fedstride.common.seeds import derive
 from fedstride.common.site import Site
 from fedstride.common.storage.blobs import Bytes
 from fedstride.common.training.batches import Batches
+from fedstride.common.training.built_in import scores_of
 from fedstride.common.training.evaluation import evaluate
 from fedstride.common.training.loading import seed_everything
 from fedstride.common.training.task import Task, overrides
@@ -80,7 +81,10 @@ class Trainer(LocalTrainer):
         update = pb.Update(round_id=assignment.round_id, manifest_digest=weights.manifest.digest)
         if assignment.evaluate and self._test and self._test.examples:
             self._begin("test", number, inputs, self._test)
-            batches, pooled = _checked(self._test.counted(), check), self._recipe.scores
+            batches, pooled = (
+                _checked(self._test.counted(), check),
+                scores_of(self._task, self._recipe),
+            )
             with users_code():
                 evaluate(self._task, self._model, batches, pooled, assignment.grid).add_to(update)
             weights.refresh()

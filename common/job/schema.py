@@ -301,6 +301,9 @@ class Stop(Section):
     better: Annotated[Literal["higher", "lower"], any_case] | None = Field(
         None, description='"higher" or "lower"'
     )
+    publish: Annotated[Literal["last", "best"], any_case] = Field(
+        "last", description='"last" or "best"'
+    )
 
     @property
     def is_set(self) -> bool:

@@ -109,7 +109,7 @@ class Run:
             yield from self.selection.score_last_and_best()
             stop = yield from self.selection.early_stop()
         if not stop:
-            return model.head
+            return model.best_or_last() if self.job.stop.publish == "best" else model.head
         self.early_end = stop.reason
         return stop.result
 

@@ -33,9 +33,9 @@ def test_statistics_equal_those_of_the_pooled_rows():
     sites = {f"s{seed}": table(seed, rows) for seed, rows in enumerate([3000, 400, 1100])}
     found = described(sites, "ill")
     frames = {name: pd.DataFrame(own) for name, own in sites.items()}
-    for statistics, frame in [
-        (found.pooled, pd.concat(frames.values())),
-        (found.sites["s1"], frames["s1"]),
+    for statistics, frame, floors in [
+        (found.pooled, pd.concat(frames.values()), 3 * 10),
+        (found.sites["s1"], frames["s1"], 10),
     ]:
         assert statistics["town"].categories == frame["town"].value_counts().to_dict()
         for name, column in frame.drop(columns="town").items():
@@ -43,7 +43,7 @@ def test_statistics_equal_those_of_the_pooled_rows():
             assert (own.count, own.missing) == (column.count(), column.isna().sum())
             assert own.mean == pytest.approx(column.mean(), rel=1e-12)
             assert own.std == pytest.approx(column.std(), rel=1e-7)
-            slack, width = 15 / own.count, own.std / 100
+            slack, width = floors / own.count, own.std / 100
             for share, value in own.quantiles.items():
                 ranks = np.clip([float(share) - slack, float(share) + slack], 0, 1)
                 low, high = column.quantile(ranks)

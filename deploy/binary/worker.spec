@@ -4,6 +4,7 @@ A task is loaded at run time, so no analysis can see its imports: whole packages
 """
 
 import sys
+from importlib.metadata import files
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -52,6 +53,8 @@ OURS = ["common", "partition", "table", "tasks", "worker"]
 TABLE_LIBRARIES = ["chardet", "clevercsv", "pandas", "python_calamine"]
 
 packages = [*(f"fedstride.{name}" for name in OURS), "chardet", "numpy", "safetensors"]
+# tomli is compiled, and keeps its code in a module with a generated name.
+packages += ["tomli", *(f.name.partition(".")[0] for f in files("tomli") if "__mypyc" in f.name)]
 analysis = Analysis(
     [str(Path(SPECPATH, "main.py"))],
     # PyInstaller's own hook takes all of torch.

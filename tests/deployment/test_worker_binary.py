@@ -17,6 +17,9 @@ from shutil import which
 import pandas as pd
 import pytest
 
+from tests.support.federation import free_port
+from tests.support.middleboxes import HOST, NGINX, TINYPROXY, nginx, tinyproxy
+
 ADDRESS = "192.0.2.1:7600"  # reserved for documentation, and routed only between the namespaces
 PYTHON_FEDSTRIDE = [sys.executable, "-m", "fedstride"]
 PATIENCE = 240  # seconds
@@ -211,6 +214,30 @@ def test_it_trains_on_csv_and_xlsx_tables(bundle, fed):
     hub.succeeds()
     last = fed.lines()[-1]
     assert (sorted(last["workers"]), last["test"]["accuracy"]) == (["a", "b"], 1)
+
+
+@pytest.mark.skipif(not (NGINX and TINYPROXY), reason="needs nginx and tinyproxy")
+def test_it_checks_its_site_and_trains_through_a_proxy_and_an_ingress(bundle, fed):
+    tunnel, ingress, task = free_port(), free_port(), "fedstride.tasks.digits:Digits"
+    (fed.folder / "job.toml").write_text(f'task = "{task}"\nrounds = 1\nworkers.count = 1')
+    fed.advertised = f"wss://{HOST}:{ingress}/fedstride"
+    hub = fed.coordinator("--websocket", f"127.0.0.1:{tunnel}")
+    hub.says("listening")
+    fed.invite("a")
+    with (
+        nginx(fed.folder, ingress, tunnel) as certificate,
+        tinyproxy(fed.folder, free_port(), [ingress]) as proxy,
+    ):
+        options = "--task", task, "--state", "a", "--invite", "a.invite"
+        for name in ("check", "worker"):
+            subprocess.run(
+                [bundle / "fedstride", name, *options],
+                cwd=fed.folder,
+                env={"HTTPS_PROXY": proxy, "SSL_CERT_FILE": certificate},
+                check=True,
+                timeout=PATIENCE,
+            )
+    hub.succeeds()
 
 
 def test_a_missing_import_is_named_plainly(worker, tmp_path):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidMessage
+from websockets.frames import Frame, Opcode
 
 import fedstride
 from fedstride.common import limits
@@ -205,6 +206,18 @@ def test_the_tunnel_buffers_little():
                 sent += 1 << 18
         client.transport.abort()
         assert sent < 50e6  # nearly all of it in the kernel's buffers
+
+    with_tunnel(scenario)
+
+
+def test_the_tunnel_drops_a_peer_that_pings_and_never_reads():
+    async def scenario(url, _):
+        client = await connect(url)
+        client.transport.pause_reading()
+        pings = Frame(Opcode.PING, bytes(125)).serialize(mask=True) * 1000
+        for _ in range(150):  # 20 MB, far more than the kernel's buffers hold
+            client.transport.write(pings)
+        await client.wait_closed()
 
     with_tunnel(scenario)
 

@@ -1,5 +1,6 @@
 """A file's cells as the numbers that the job says they stand for. NaN marks a gap."""
 
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstride.common.logs import listing, log
+from fedstride.table.reading import mismatch
 from fedstride.table.reading.cells import MIN_ROWS as MIN_ROWS
 from fedstride.table.reading.cells import Cells, Floats, Mask, TableError
 from fedstride.table.reading.quantities import read_quantities
@@ -38,6 +40,7 @@ def read_examples(path: Path, schema: Schema) -> tuple[NDArray[np.float32], Floa
 
 def encode(rows: Rows, schema: Schema) -> NDArray[np.float32]:
     """Quantities, whose ranges become -1 to 1, then categories' positions. NaN marks a gap."""
+    rows = replace(rows, wanted=list(schema.columns))
     scaled, categories = [], []
     for name, column in schema.features.items():
         values = _read_feature(rows, name, column)
@@ -95,17 +98,21 @@ def _read_feature(rows: Rows, name: str, column: Column) -> Floats:
     cells = rows.column(name)
     if column.categories:
         values, unlisted = positions(cells, column)
-        if unlisted.any():
-            log.warning("%s", cells.describe(unlisted, "is not in the job, so counts as missing"))
-        return cells.by_row(values)
-    _warn_of_outliers(cells, column, values := quantities(cells, column, rows))
+        mismatch.check_spellings(cells, column, values)
+        mismatch.check_categories(cells, column, values, unlisted)
+    else:
+        values = _checked_quantities(cells, column, rows)
+    if not column.optional:
+        mismatch.check_known(cells, values)
     return cells.by_row(values)
 
 
 def _read_label(rows: Rows, name: str, column: Column, *, skip_rare: bool) -> Floats:
+    cells = rows.column(name)
     if not column.categories:
-        return _read_feature(rows, name, column)
-    values, unlisted = positions(cells := rows.column(name), column)
+        return cells.by_row(_checked_quantities(cells, column, rows))
+    values, unlisted = positions(cells, column)
+    mismatch.check_spellings(cells, column, values)
     cause = f"is none of the job's classes ({listing(list(map(repr, column.names)))})"
     # A class that was rare in the sample may be common here, and the model must not miss it.
     is_common = cells.counts >= max(MIN_ROWS, _RARE_SHARE * len(rows))
@@ -116,11 +123,7 @@ def _read_label(rows: Rows, name: str, column: Column, *, skip_rare: bool) -> Fl
     return cells.by_row(values)
 
 
-def _warn_of_outliers(cells: Cells, column: Column, values: Floats) -> None:
-    """Warns of values far beyond the range, which suggest another unit, or a code."""
-    low, high = _bounds(column)
-    reach = (high - low) * (100 if column.scale == "log" else 1.5)
-    if (is_far := (values < low - reach) | (values > high + reach)).any():
-        span = " to ".join(map(str, column.dates)) if column.dates else f"{low:g} to {high:g}"
-        cause = f"is far outside the job's {span}; check its unit"
-        log.warning("%s", cells.describe(is_far, cause))
+def _checked_quantities(cells: Cells, column: Column, rows: Rows) -> Floats:
+    values = quantities(cells, column, rows)
+    mismatch.check_range(cells, column, _bounds(column), values)
+    return values

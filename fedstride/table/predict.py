@@ -22,6 +22,7 @@ from fedstride.coordinator.status import stale_model
 from fedstride.table.examples import encode
 from fedstride.table.reading.numbers import is_number, to_number
 from fedstride.table.reading.rows import Rows, read_rows
+from fedstride.table.reading.spelling import tidy
 from fedstride.table.schema import Schema
 from fedstride.table.task import Network, label_scale, stored_schema
 
@@ -99,8 +100,8 @@ def write(rows: Rows, predictions: pd.DataFrame, out: Path | None) -> None:
 
 
 def _joined(rows: Rows, predictions: pd.DataFrame) -> pd.DataFrame:
-    names = rows.names + [""] * (rows.body.shape[1] - len(rows.names))
-    kept = [at for at, name in enumerate(names) if name or rows.body[at].ne("").any()]
+    names = [*(rows.header or rows.names), *[""] * (rows.body.shape[1] - len(rows.names))]
+    kept = [at for at, name in enumerate(names) if name.strip() or rows.body[at].ne("").any()]
     table = rows.body[kept].set_axis([names[at] for at in kept], axis=1)
     for name in predictions:
         column = predictions[name]
@@ -126,6 +127,8 @@ def _as_csv(table: pd.DataFrame, rows: Rows, ending: str) -> str:
 
 
 def _as_text(column: pd.Series[Any], has_comma: bool) -> list[str]:
+    if column.dtype == np.float32:  # whose 0.1 would become 0.10000000149
+        column = column.astype(str).astype(float)
     cells = column.to_numpy(object)
     if infer_dtype(cells, skipna=False) != "string":
         cells = np.where(pd.isna(cells), "", cells)
@@ -140,7 +143,7 @@ def _as_text(column: pd.Series[Any], has_comma: bool) -> list[str]:
 def _escaped(text: str) -> str:
     """Escapes what a spreadsheet would run as a formula, or take for the end of a row."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and text.strip("- ")
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and text.strip("+- ")
     return f"'{text}" if is_formula and not is_number(text) else text
 
 
@@ -171,10 +174,10 @@ def _write_xlsx(table: pd.DataFrame, rows: Rows, path: Path) -> None:
         moment = book.add_format({"num_format": "yyyy-mm-dd hh:mm:ss"})
         for at, name in enumerate(table):
             sheet.write_string(0, at, name)
-        for row, cells in enumerate(table.astype(object).fillna("").to_numpy(), 1):
+        used = {rows.names[at] for name in rows.wanted for at in rows.places(name)}
+        columns = [_as_cells(column, rows, tidy(name) in used) for name, column in table.items()]
+        for row, cells in enumerate(zip(*columns, strict=True), 1):
             for at, cell in enumerate(cells):
-                if rows.sheet.separator and type(cell) is str and _PLAIN_NUMBER.fullmatch(cell):
-                    cell = _number_or_text(cell, rows.decimal or "point")
                 if isinstance(cell, datetime.date):
                     sheet.write_datetime(
                         row, at, cell, day if type(cell) is datetime.date else moment
@@ -187,5 +190,20 @@ def _write_xlsx(table: pd.DataFrame, rows: Rows, path: Path) -> None:
                     sheet.write_string(row, at, text)  # never as a formula or a link
 
 
-def _number_or_text(text: str, decimal: str) -> float | str:
-    return text if ("," if decimal == "point" else ".") in text else to_number(text, decimal)
+def _as_cells(column: pd.Series[Any], rows: Rows, is_used: bool) -> list[Any]:
+    """A text file's numbers become numbers, unless that would change an unused cell like 1.10."""
+    if column.dtype == np.float32:
+        column = column.astype(str).astype(float)
+    cells: list[Any] = column.astype(object).fillna("").tolist()
+    if not rows.sheet.separator:
+        return cells
+    decimal = rows.decimal or "point"
+    plain = {
+        cell: to_number(cell, decimal)
+        for cell in set(cells)
+        if type(cell) is str and _PLAIN_NUMBER.fullmatch(cell)
+        if ("," if decimal == "point" else ".") not in cell
+    }
+    if is_used or all(tidy(number) == text.replace(",", ".") for text, number in plain.items()):
+        return [plain.get(cell, cell) for cell in cells]
+    return cells

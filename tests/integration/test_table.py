@@ -54,6 +54,7 @@ def test_the_heart_job_reads_files_with_no_header(fed):
         rows = dice.integers(1, 5, (100, 14)).astype(object)
         rows[:, 13], rows[:, 11] = (rows[:, 2] > 2) * rows[:, 13], "?"
         rows[:, [1, 5, 8]] = 0
+        rows[:, [0, 3, 4, 7]] += [50, 140, 300, 140]
         np.savetxt(path, rows, "%s", ",")
     assert train(fed, EXAMPLES / "heart/table.toml", paths, "rounds=4")["accuracy"] > 0.9
     np.savetxt(fed.folder / "new", rows[:, :13], "%s", ",")
@@ -136,12 +137,26 @@ def test_predictions_as_a_workbook_and_as_parquet(model, new, tmp_path):
     assert first == ["007", "3,0", "=1+1", "=high", 0.25, 0.75]
 
 
+def test_unused_cells_are_written_back_unchanged(model, tmp_path):
+    (tmp_path / "a.csv").write_text("x,version,count,m²\n2,1.10,7,++\n2,1.2,8,-\n")
+    names, first, _ = predict(model, tmp_path / "a.csv").splitlines()
+    assert names.startswith("x,version,count,m²,") and first.startswith("2,1.10,7,++,")
+    predict(model, tmp_path / "a.csv", "--out", tmp_path / "out.xlsx")
+    book = CalamineWorkbook.from_path(tmp_path / "out.xlsx")
+    cells = book.get_sheet_by_index(0, load_merged_cells=False).to_python()
+    assert [row[:4] for row in cells[1:]] == [[2, "1.10", 7, "++"], [2, "1.2", 8, "-"]]
+    pd.DataFrame({"x": [2], "dose": np.float32([0.1])}).to_parquet(tmp_path / "b.parquet")
+    assert predict(model, tmp_path / "b.parquet").splitlines()[1].startswith("2,0.1,")
+
+
 def test_a_failed_prediction_loses_nothing(model, new, tmp_path):
     before, out = new.read_bytes(), tmp_path / "out.csv"
     out.write_text("earlier")
     save_file({"weight": torch.ones(1)}, tmp_path / "other")
     (tmp_path / "bad.csv").write_text("x\n1\ntwo\n")
+    (tmp_path / "unit.csv").write_text("x\n100\n200\n300\n")
     for arguments, message in [
+        ((model, tmp_path / "unit.csv", "--out", out), "far outside the job's 0 to 4"),
         ((model, new, "--out", new), "would overwrite"),
         ((new, new, "--out", out), "is not a model"),
         ((tmp_path / "other", new, "--out", out), "was not trained by"),

@@ -272,3 +272,123 @@ def test_a_site_states_what_sites_might_read_apart(
         column(cells)
     monkeypatch.setenv(f"FEDSTRIDE_{variable}", choice)
     assert column(cells)[0] == first
+
+
+@pytest.fixture
+def feature(read):
+    """Reads the cells under the job's description of them, as a tab-separated file."""
+
+    def feature(cells, name="x", **column):
+        text = f"sep=\t\n{name}\till\n" + "".join(f"{cell}\tno\n" for cell in cells)
+        return read(text, {name: column, "ill": COLUMNS["ill"]})[0][:, 0].tolist()
+
+    return feature
+
+
+NAN, BIRTHS = math.nan, ["1930-01-01", "2005-01-01"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "column", "expected"),
+    [
+        (["15%", "15", "7.5%"], {"range": [0, 30]}, [0, 0, -0.5]),
+        (["15%", "7.5%"], {"range": [0, 0.3]}, [0, -0.5]),
+        (["1.250", "2"], {"range": [0, 10]}, [-0.75, -0.6]),
+        ([-999, 100_000], {"range": [0, 200_000]}, [NAN, 0]),
+        ([-999, 999], {"range": [-999, 999]}, [-1, 1]),
+        # 9,161 of the range's 27,394 days
+        (["31/01/55", "31-Jan-55"], {"dates": BIRTHS}, [2 * 9161 / 27394 - 1] * 2),
+        (["31/12/55"], {"dates": ["2055-12-31", "2056-12-31"]}, [-1]),
+        (["2024-01-11 02:00+02:00", "2024-01-11"], COLUMNS["seen"], [0, 0]),
+        (["aa", "Aa", "AA", "aA"], {"categories": ["AA", "Aa", "aa"]}, [2, 1, 0, NAN]),
+        (["aa", "AA"] * 5, {"categories": ["AA", "AB"]}, [0, 0] * 5),
+        (["-", "++", "NA"], {"categories": ["-", "+", "++"]}, [0, 2, NAN]),
+        (["f", "F"], {"categories": [0, 1]}, [0, 0]),
+        # Honest skew: the old, children, the poor, and a site with many small towns.
+        ([80, 90] * 10, {"range": [20, 60]}, [2, 2.5] * 10),
+        ([80] * 20, {"range": [50, 56]}, [4] * 20),
+        ([0, 5, 10] * 10, {"range": [40, 90]}, [-2.6, -2.4, -2.2] * 10),
+        ([1000, 2000] * 10, {"range": [0, 200_000]}, [-0.99, -0.98] * 10),
+        (["a", *(f"town {n}" for n in range(30))], {"categories": ["a", "b"]}, [0] + [NAN] * 30),
+        ([""] * 20, {"range": [0, 1], "optional": True}, [NAN] * 20),
+        # A few unusual rows, as `predict` may be given.
+        ([150] * 5, {"range": [20, 40]}, [4] * 5),
+        (["Basel"] * 5, COLUMNS["city"], [NAN] * 5),
+        ([""] * 5, {"range": [0, 1]}, [NAN] * 5),
+    ],
+)
+def test_the_job_settles_what_cells_leave_open(feature, cells, column, expected):
+    assert feature(cells, **column) == pytest.approx(expected, abs=1e-6, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("cells", "column", "message"),
+    [
+        ([5.2, 4.1, 6.8], {"range": [100, 400]}, "'5.2' is far outside the job's 100 to 400"),
+        ([0.14, 0.2] * 10, {"range": [5, 30]}, "like most of the column"),
+        ([98, 100] * 10, {"range": [35, 41]}, "like most of the column"),
+        ([37, 38] * 10, {"range": [95, 105]}, "like most of the column"),
+        ([5e6] * 20, {"range": [1000, 200_000], "scale": "log"}, "like most of the column"),
+        (["1924-01-01"] * 20, COLUMNS["seen"], "like most of the column"),
+        (["F", "F", "M"], {"categories": [0, 1]}, "'M' is none of the job's categories"),
+        (["F"], {"categories": [0, 1], "name": "Sex"}, "'F' is none of the job's categories"),
+        ([0, 1, 1], {"categories": ["F", "M"]}, "'0' is none of the job's categories"),
+        (["Bern", "ZH", "GE"] * 10, COLUMNS["city"], "seems to use other codes"),
+        (["", "NA"] * 10, {"range": [0, 1]}, "missing in every row.*optional = true"),
+        (["?"] * 20, COLUMNS["city"], "missing in every row"),
+        (["-"] * 5, {"categories": ["+", "++"]}, "'-' may be a category or a gap"),
+        (["NA"] * 5, {"categories": ["EU", "APAC"]}, "'NA' may be a category or a gap"),
+        (["AA", "Aa"] * 5, {"categories": ["AA", "AB"]}, "'Aa' differs .* only by case"),
+    ],
+)
+def test_a_column_unlike_the_job_s_is_refused_until_the_site_accepts_it(
+    feature, monkeypatch, cells, column, message
+):
+    with pytest.raises(FedstrideError, match=message):
+        feature(cells, **column)
+    monkeypatch.setenv("FEDSTRIDE_ACCEPT", "x, sex")
+    assert len(feature(cells, **column)) == len(cells)
+
+
+@pytest.mark.parametrize(
+    ("cells", "column", "message"),
+    [
+        (["55.139", "980"], {"range": [0, 200_000]}, "FEDSTRIDE_DECIMAL"),
+        (["2%"], {"range": [0, 3]}, "FEDSTRIDE_PERCENT"),
+        (["<0.5", 1], {"range": [0, 9]}, "'<0.5' is a limit"),
+        ([50, 999], {"range": [20, 90]}, "'999' looks like a code"),
+        (["2024-01-02 08:00Z", "2024-01-02 08:00"], COLUMNS["seen"], "FEDSTRIDE_TIMES"),
+        (["a", '"', "a", "b", '"', "b"], COLUMNS["city"], "row 4: a quote .* joins 4 rows"),
+        (['"', '"', "b"], COLUMNS["city"], "row 3: a quote .* joins 2 rows"),
+    ],
+)
+def test_a_doubtful_cell_is_refused(feature, cells, column, message):
+    with pytest.raises(FedstrideError, match=message):
+        feature(cells, **column)
+
+
+def test_a_note_may_span_lines(read):
+    assert_clean(*read(rewritten(lambda row: [*row, "a, b, c,\nd, e"])))
+
+
+def test_a_second_sheet_of_rows_is_not_passed_over(read):
+    with pd.ExcelWriter(content := io.BytesIO(), engine="xlsxwriter") as book:
+        typed().to_excel(book, sheet_name="May", index=False)
+        typed().iloc[:, ::-1].to_excel(book, sheet_name="June", startrow=2)
+    with pytest.raises(FedstrideError, match=r"'June' has the same columns as .*'May'"):
+        read(content.getvalue())
+
+
+@pytest.mark.parametrize("as_categories", [False, True])
+def test_float32_categories_are_found(read, as_categories):
+    dose = pd.Series([0.3, 0.1], dtype="float32")
+    table = pd.DataFrame({"dose": dose.astype("category") if as_categories else dose, "ill": "no"})
+    columns = {"dose": {"categories": ["0.1", 0.3]}, "ill": COLUMNS["ill"]}
+    assert read(table.to_parquet(), columns)[0].tolist() == [[1], [0]]
+
+
+def test_columns_may_differ_only_by_case(read):
+    columns = {"PT": {"range": [0, 20]}, "pT": {"range": [0, 4]}, "ill": COLUMNS["ill"]}
+    assert read("pT,PT,ill\n1,15,no\n", columns)[0].tolist() == [[0.5, -0.5]]
+    with pytest.raises(FedstrideError, match="has no column 'pT'"):
+        read("PT,ill\n15,no\n", columns)

@@ -28,7 +28,7 @@ class Cells:
     """
 
     def __init__(self, source: str, name: str, column: pd.Series[Any]) -> None:
-        self.name, self._source, self._rows = name, source, column.index
+        self.name, self.source, self._rows = name, source, column.index
         try:
             self._codes, distinct = pd.factorize(column)
         except TypeError, NotImplementedError:  # Parquet's lists and records
@@ -59,7 +59,7 @@ class Cells:
         cell = str(self.distinct[self._codes[rows[0]]])
         more = f" (and {len(rows) - 1} more {'row' if len(rows) == 2 else 'rows'})"
         return (
-            f"{self._source}, row {self._rows[rows[0]]}{more * (len(rows) > 1)}, "
+            f"{self.source}, row {self._rows[rows[0]]}{more * (len(rows) > 1)}, "
             f"column {self.name!r}: {cell[:60]!r} {cause}"
         )
 

@@ -1,27 +1,23 @@
 """Finds the table in a file: its header, and the rows below that hold data."""
 
 import difflib
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_object_dtype
 
 from fedstride.common.logs import listing, log
 from fedstride.table.reading.cells import Cells, Mask, TableError
+from fedstride.table.reading.filler import filler_rows, without_empty_rows
 from fedstride.table.reading.numbers import decimal_mark, is_number
 from fedstride.table.reading.sheets import Sheet, read_sheets
-from fedstride.table.reading.spelling import is_no_quantity, name_key, tidy, value_key
+from fedstride.table.reading.spelling import name_key, tidy
 
 HEADER_ROWS = 100  # the header is among so many first rows
 _DECIMAL_ROWS = 1000
-_NEARBY = 50  # rows that show what a column usually holds
-_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|totaa?le?|average|mean):?")
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,8 @@ class Rows:
     """Those that are not units, totals or notes."""
     wanted: Sequence[str] = ()
     """The names that will be asked for."""
+    header: Sequence[str] = ()
+    """The names as the file writes them, if it has any."""
 
     def __len__(self) -> int:
         return len(self.data)
@@ -75,23 +73,39 @@ class Rows:
 
 def read_rows(path: Path, wanted: Sequence[str], *headers: Sequence[str]) -> Rows:
     """The rows below the one that names most of `wanted`. A file with none has one of `headers`."""
-    sheets, keys = [], set(map(name_key, wanted))
-    best: tuple[int, Sheet, int, list[str]] | None = None
-    for sheet in read_sheets(path):
-        sheets += [sheet] if sheet.cells.size else []
-        for number, names in _candidates(sheet):
-            if (found := len(keys & set(map(name_key, names)))) > (best[0] if best else 0):
-                best = found, sheet, number, names
-        if best and best[0] == len(keys):
-            break
-    if best and not (headers and 2 * best[0] < len(keys)):
-        return replace(_below(*best[1:]), wanted=wanted)
+    sheets = [sheet for sheet in read_sheets(path) if sheet.cells.size]
+    keys = set(map(name_key, wanted))
+    tops = [
+        (len(keys & set(map(name_key, names))), sheet, number, names)
+        for sheet in sheets
+        for number, names in _candidates(sheet)
+    ]
+    found, sheet, number, names = max(tops, key=lambda top: top[0], default=(0, None, 0, []))
+    if sheet and found and not (headers and 2 * found < len(keys)):
+        own = set(map(name_key, names))
+        for count, other, below, theirs in tops:
+            # One name, such as the label's, may be on any sheet. Most of the header is not.
+            is_alike = count == found and 2 * len(own & set(map(name_key, theirs))) > len(own)
+            if other is not sheet and is_alike and len(other.cells) > below:
+                raise _two_sheets(sheet, other)
+        header = sheet.names or list(map(str, sheet.cells.iloc[number - 1, : len(names)]))
+        return replace(_below(sheet, number, names), wanted=wanted, header=header)
     if not sheets:
         raise TableError(f"{path} has no rows of data.")
     if headers:
+        for other in sheets[1:]:
+            if other.cells.shape[1] == sheets[0].cells.shape[1]:
+                raise _two_sheets(sheets[0], other)
         return _headless(sheets[0], headers)
     names = next((names for _, names in _candidates(sheets[0])), [])
     raise _absent(sheets[0].source, wanted[0], names, is_first=True)
+
+
+def _two_sheets(sheet: Sheet, other: Sheet) -> TableError:
+    return TableError(
+        f"{other.source} has the same columns as {sheet.source}. Move all rows to one sheet, or "
+        "hide the sheet that should not be read."
+    )
 
 
 def _candidates(sheet: Sheet) -> list[tuple[int, list[str]]]:
@@ -130,9 +144,9 @@ def _headless(sheet: Sheet, headers: Sequence[Sequence[str]]) -> Rows:
 
 
 def _below(sheet: Sheet, header_row: int, names: list[str]) -> Rows:
-    body = _without_empty_rows(sheet.cells.iloc[header_row:], names)
+    body = without_empty_rows(sheet.cells.iloc[header_row:], names)
     data = body
-    if not sheet.names and (found := _filler_rows(body, names)):
+    if not sheet.names and (found := filler_rows(body, names)):
         for number, kind in found.items():
             log.warning("%s, row %d is taken as %s, not as data", sheet.source, number, kind)
         data = body.drop(index=list(found))
@@ -154,59 +168,6 @@ def _absent(source: str, name: str, names: list[str], *, is_first: bool = False)
         advice = "If a site may lack it, give it optional = true in the job."
     has = f" It has {listing([repr(each[:40]) for each in spelt.values()])}." if spelt else ""
     return TableError(f"{source} has no column {name!r}.{has} {advice}")
-
-
-def _without_empty_rows(cells: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """Drops empty rows, and a header that is repeated, as where exports were joined."""
-    dropped = _rows_like(cells, [""] * cells.shape[1])
-    if is_object_dtype(cells[0]):
-        dropped += _rows_like(cells, names)
-    return cells.drop(index=dropped) if dropped else cells
-
-
-def _rows_like(cells: pd.DataFrame, texts: list[str]) -> list[int]:
-    for at, text in enumerate(texts):
-        column = cells[at]
-        if is_object_dtype(column):
-            alike = [type(cell) is str and cell.strip() == text for cell in column.to_numpy()]
-            cells = cells[np.array(alike, bool) | column.isna()]
-        else:
-            cells = cells[column.isna()]
-        if cells.empty:
-            break
-    return cells.index.tolist()
-
-
-def _filler_rows(body: pd.DataFrame, names: list[str]) -> dict[int, str]:
-    """Units just below the header, and totals and notes at the foot, by row number."""
-    found = {}
-    head, foot = body.head(_NEARBY).to_numpy(object), body.tail(_NEARBY).to_numpy(object)
-    if len(head) > 2 and _is_units(head[0], head[1:]):
-        found[int(body.index[0])] = "units"
-    for back in range(1, len(foot)):
-        cells = [value_key(cell) for cell in foot[-back]]
-        usual = [{value_key(cell) for cell in column} for column in foot[:-back].T]
-        new = [cell for cell, seen in zip(cells, usual, strict=True) if cell and cell not in seen]
-        if new and new[0] == next(filter(None, cells)) and _SUMMARY.fullmatch(new[0]):
-            found[int(body.index[-back])] = "totals"
-        elif len(names) > 2 and new == cells[:1] and not any(cells[1:]) and not is_number(new[0]):
-            found[int(body.index[-back])] = "a note"
-        else:
-            break
-    return found
-
-
-def _is_units(row: Any, below: Any) -> bool:
-    """Whether it has words above numbers, and nothing else in common with the rows below."""
-    has_unit = False
-    for cell, column in zip(row, below.T, strict=True):
-        if is_no_quantity(key := value_key(cell)):
-            continue
-        usual = [each for each in map(value_key, column) if not is_no_quantity(each)]
-        if key in usual or key[0].isdigit() or is_number(cell):
-            return False
-        has_unit |= bool(usual) and all(map(is_number, usual))
-    return has_unit
 
 
 def _refuse_ragged(sheet: Sheet, data: pd.DataFrame, names: list[str]) -> None:

@@ -110,6 +110,8 @@ def _read_text(path: Path, content: bytes) -> Sheet:
         if "EOF inside string" in str(error):
             raise _unclosed(path, len(widths)) from None
         raise TableError(f"{path} cannot be read as CSV: {str(error).strip()}.") from None
+    if content.count(b"\n") + (not content.endswith(b"\n")) > len(widths):
+        _refuse_quoted_rows(path, cells, separator, widths)
     return Sheet(str(path), cells, separator=separator, widths=widths)
 
 
@@ -130,6 +132,22 @@ def _count_cells(path: Path, content: bytes, separator: str) -> NDArray[np.intp]
     except csv.Error:
         raise _unclosed(path, len(widths) + 1) from None
     return np.array(widths, dtype=np.intp)
+
+
+def _refuse_quoted_rows(
+    path: Path, cells: pd.DataFrame, separator: str, widths: NDArray[np.intp]
+) -> None:
+    """Refuses a cell that holds whole rows, as between two ditto marks or other stray quotes."""
+    for (row, _), cell in np.ndenumerate(cells.to_numpy()):
+        if "\n" in cell and (count := cell.count(separator)) >= widths[row] - 1:
+            breaks = cell.count("\n")
+            is_ditto = cell.lstrip(" ").startswith((separator, "\n"))
+            is_regular = count == breaks * (widths[row] - 1) and (breaks > 2 or separator == "\t")
+            if count and (is_ditto or is_regular):
+                raise TableError(
+                    f'{path}, row {row + 1}: a quote (") joins {breaks + 1} rows into one. If it '
+                    "is a ditto mark, write out the value. Otherwise remove it."
+                )
 
 
 def _unclosed(path: Path, row: int) -> TableError:

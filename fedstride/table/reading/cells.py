@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,19 +34,30 @@ class Cells:
             self._codes, distinct = pd.factorize(column)
         except TypeError, NotImplementedError:  # Parquet's lists and records
             self._codes, distinct = pd.factorize(column.map(str))
-        if (plain := np.asarray(distinct)).dtype == np.float32:  # whose 0.1 is 0.10000000149
-            distinct = pd.Index(plain.astype(str).astype(np.float64))
-        self.distinct: list[Any] = distinct.tolist()
-        if (is_null := self._codes < 0).any():
-            self._codes[is_null] = len(self.distinct)
-            self.distinct.append("")
+        if isinstance(distinct, pd.CategoricalIndex):
+            distinct = distinct.astype(distinct.categories.dtype)
+        if distinct.dtype == np.float32:  # whose 0.1 is 0.10000000149
+            distinct = pd.Index(distinct.to_numpy().astype(str).astype(np.float64))
+        self._values, is_null = distinct, self._codes < 0
+        self._codes[is_null] = len(distinct)
+        self._size = len(distinct) + int(is_null.any())
+
+    @cached_property
+    def distinct(self) -> list[Any]:
+        return self._values.tolist() + [""] * (self._size - len(self._values))
+
+    def stored(self, kinds: str) -> NDArray[Any] | None:
+        """The values, if the file stores them as one of these NumPy kinds."""
+        if not isinstance(dtype := self._values.dtype, np.dtype) or dtype.kind not in kinds:
+            return None
+        return pd.Series(self._values).reindex(range(self._size)).to_numpy()
 
     @property
     def counts(self) -> NDArray[np.intp]:
-        return np.bincount(self._codes, minlength=len(self.distinct))
+        return np.bincount(self._codes, minlength=self._size)
 
     def where(self, test: Callable[[Any], bool], among: Mask | None = None) -> Mask:
-        found = np.zeros(len(self.distinct), bool)
+        found = np.zeros(self._size, bool)
         chosen: Iterable[int] = range(len(found)) if among is None else among.nonzero()[0].tolist()
         found[[at for at in chosen if test(self.distinct[at])]] = True
         return found

@@ -37,7 +37,9 @@ def looks_like_a_date(cell: Any) -> bool:
 
 
 def read_dates(cells: Cells, bounds: Bounds | None, is_marked: Mask | np.bool_) -> Floats:
-    """NaN for a cell that is no date, or that is marked as a gap."""
+    """NaN for a cell that is no date. Cells marked as gaps raise no doubts."""
+    if (moments := cells.stored("M")) is not None:
+        return np.asarray((moments - np.datetime64(0, "s")) / np.timedelta64(1, "D"), np.float64)
     texts = np.where(is_marked, "", np.array([str(c).strip() for c in cells.distinct], object))
     full = _in_one_zone(cells, _with_centuries(cells, texts.tolist(), bounds), bounds)
     order = stated("FEDSTRIDE_DATES", "day-first", "month-first")

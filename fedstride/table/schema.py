@@ -16,11 +16,11 @@ Value = str | int | float | bool
 Pair = Field(min_length=2, max_length=2)
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Column(_Strict):
+class Column(Strict):
     """Numbers have a `range`, dates have `dates`, and all else has `categories`."""
 
     range: Annotated[list[float], Pair] | None = None
@@ -81,14 +81,19 @@ class Column(_Strict):
         return truths if len(self.names) == 2 and set(truths) == {False, True} else {}
 
 
-class Schema(_Strict):
-    label: str
-    columns: dict[str, Column]
+class Settings(Strict):
+    """The options that hold whether or not the job lists its columns."""
+
     header: list[str] | None = None
     skip_rare_labels: bool = False
     test_share: float = Field(0.2, ge=0, lt=1)
     hidden: list[Annotated[int, Field(ge=1, le=4096)]] = [64, 64]
     penalty: float = Field(1.0, ge=0)
+
+
+class Schema(Settings):
+    label: str
+    columns: dict[str, Column]
 
     @model_validator(mode="after")
     def _consistent(self) -> Schema:
@@ -114,18 +119,25 @@ class Schema(_Strict):
 
 
 def read_schema(options: dict[str, Any]) -> Schema:
+    return validated(Schema, options, {"columns": Column})
+
+
+def validated[Model: Strict](
+    model: type[Model], options: dict[str, Any], entries: dict[str, type[Strict]]
+) -> Model:
+    """Reads the job's options. `entries` has the model of each option that is keyed by column."""
     try:
-        return Schema.model_validate(options)
+        return model.model_validate(options)
     except ValidationError as error:
         problem = error.errors()[0]
     path = [str(part) for part in problem["loc"]]
-    where = ".".join(["options", *path[: 3 if path[:1] == ["columns"] else 1]])
+    where = ".".join(["options", *path[: 3 if path and path[0] in entries else 1]])
     match problem["type"]:
         case "extra_forbidden":
-            known = (Column if len(path) > 1 else Schema).model_fields
+            known = (entries[path[0]] if len(path) > 1 else model).model_fields
             cause = f"is unknown; the known keys are {', '.join(known)}"
         case "missing":
-            cause = "is required; `fedstride init DIR --from FILE --label COLUMN` writes it"
+            cause = "is required"
         case _:
             cause = re.sub("^Value error, |^Input ", "", problem["msg"])
     raise FedstrideError(f"The job's {where} {cause}.")

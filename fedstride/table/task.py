@@ -1,32 +1,96 @@
-"""The built-in task for tables, and its network, which carries the columns' description."""
+"""The built-in task for tables."""
 
-import hashlib
-import json
+import importlib
 from collections.abc import Mapping
-from itertools import accumulate, pairwise
-from typing import Any, cast
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from fedstride.common.analysis.columns import Keys
 from fedstride.common.errors import FedstrideError, requiring_extra
+from fedstride.common.job.schema import Job
 from fedstride.common.site import Site
-from fedstride.common.training.task import Task
-from fedstride.table.schema import Schema, read_schema
+from fedstride.common.tensors.dtypes import Array
+from fedstride.common.training.built_in import BuiltInTask
+from fedstride.table import described
+from fedstride.table.job_defaults import network_defaults
+from fedstride.table.network import Network as Network
+from fedstride.table.network import label_scale as label_scale
+from fedstride.table.network import stored_schema as stored_schema
+from fedstride.table.options import column_key, read_options
+from fedstride.table.schema import Schema
+
+if TYPE_CHECKING:
+    from fedstride.table.site_table import SiteTable
 
 MOST_TEST_ROWS = 10_000  # scoring more in every round would cost more than the training
-_PER_DATE = 4  # quantities: the date itself, and the time of year, week and day
-_PIECES = 8
-_SCHEMA_PREFIX = "columns_"
 
 
-class Table(Task):
-    """Its options are those of `Schema`. The coordinator needs none of the table libraries."""
+class Table(BuiltInTask):
+    """Its options are those of `Options`. The coordinator needs none of the table libraries."""
+
+    def __new__(cls, **options: Any) -> Self:
+        if cls is Table and read_options(options).model != "network":
+            exact = importlib.import_module("fedstride.table.exact.task")
+            return cast(Self, object.__new__(exact.ExactTable))
+        return object.__new__(cls)
 
     def __init__(self, **options: Any) -> None:
-        self.schema = read_schema(options)
+        self.options = read_options(options)
+        self.label, self.keys = self.options.label, Keys(column_key, self.options.category_key)
+        self._table: tuple[Site, SiteTable] | None = None
         self._latest: tuple[Site, TensorDataset, TensorDataset] | None = None
+
+    def needs_description(self) -> bool:
+        return self.options.columns is None
+
+    def job_defaults(self, job: Job, folder: Path) -> dict[str, Any]:
+        return network_defaults(job, self.options, folder)
+
+    def default_scores(self) -> list[str]:
+        if not self.options.test_share:
+            return []
+        return ["auroc"] if self.schema.target.categories else ["r2"]
+
+    def describe(self, site: Site) -> Mapping[str, Any]:
+        return self.site_table(site).columns
+
+    def persons(self, site: Site) -> Array | None:
+        return self.site_table(site).persons
+
+    def site_table(self, site: Site) -> SiteTable:
+        """The site's file as typed columns. It is read once."""
+        if not self._table or self._table[0] != site:
+            with requiring_extra("table"):
+                from fedstride.table.site_table import SiteTable
+
+                self._table = site, SiteTable(_file(site), self.options)
+        return self._table[1]
+
+    def site_column(self, site: Site, name: str, statistics: Mapping[str, Any]) -> Array:
+        """A described column's entry for each of the site's rows, given its pooled statistics.
+
+        Numbers are float64 with NaN, and dates datetime64[s] with NaT. Categories are str with
+        None, spelt as in the statistics where those list them.
+        """
+        return self.site_table(site).as_described(name, statistics)
+
+    def described_name(self, name: str) -> str:
+        """The description's spelling of a column that the job names, such as the label."""
+        return described.find(self.description, name)
+
+    def predictors(self) -> list[str]:
+        """The described columns to learn from, in order of name."""
+        return described.predictors(self.description, self.options)
+
+    @cached_property
+    def schema(self) -> Schema:
+        """The job's own columns, or else those of the description."""
+        return described.schema_of(self.description, self.options)
 
     def model(self) -> nn.Module:
         return Network(self.schema)
@@ -93,105 +157,20 @@ class Table(Task):
         return self._latest[1:]
 
     def _read(self, site: Site) -> tuple[Tensor, Tensor]:
-        if site.data is None:
-            raise FedstrideError(
-                "The table task needs this site's file. Give the worker --data FILE, or list "
-                "workers.data in the job."
-            )
         with requiring_extra("table"):
             from fedstride.table.examples import read_examples
 
-            inputs, labels = map(torch.from_numpy, read_examples(site.data, self.schema))
+            inputs, labels = map(torch.from_numpy, read_examples(_file(site), self.schema))
         if self.schema.target.categories:
             return inputs, labels.long()
         middle, unit = label_scale(self.schema)
         return inputs, ((labels - middle) / unit).float()
 
 
-class Network(nn.Module):
-    """A linear model, plus a network that starts at zero and learns what the line leaves over."""
-
-    def __init__(self, schema: Schema) -> None:
-        super().__init__()
-        self.features = _Features(schema)
-        outputs = len(schema.target.names) or 1
-        self.linear = _from_zero(self.features.width, outputs)
-        layers: list[nn.Module] = []
-        for before, after in pairwise([self.features.width, *schema.hidden]):
-            layers += [nn.Linear(before, after), nn.ReLU()]
-        self.deep = nn.Sequential(*layers, _from_zero(after, outputs)) if layers else None
-        self.register_parameter(*_schema_tensor(schema))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        wide = self.features(inputs)
-        outputs: Tensor = self.linear(wide)
-        return outputs + self.deep(wide) if self.deep else outputs
-
-    def prior(self) -> Tensor:
-        """Minus the log of a Gaussian prior on the weights, which prefers the line."""
-        deep = [layer.weight for layer in self.deep or [] if isinstance(layer, nn.Linear)]
-        return 5 * self.linear.weight.square().sum() + 15 * sum(w.square().sum() for w in deep)
-
-
-class _Features(nn.Module):
-    """Widens each batch, and not the whole table, which would take many times the memory.
-
-    A quantity gives itself, whether it is missing, and a ramp over each piece of its range, so
-    that even one layer can bend. A category is one-hot, and all zeros if missing.
-    """
-
-    starts: Tensor
-    offsets: Tensor
-
-    def __init__(self, schema: Schema) -> None:
-        super().__init__()
-        columns = schema.features.values()
-        sizes = [len(column.names) for column in columns if column.categories]
-        self._quantities = sum(_PER_DATE if each.dates else bool(each.range) for each in columns)
-        self._categories = sum(sizes)
-        self.width = self._quantities * (2 + _PIECES) + self._categories
-        starts = torch.linspace(-1, 1, _PIECES + 1)[:-1]
-        self.register_buffer("starts", starts, persistent=False)
-        self.register_buffer("offsets", torch.tensor([0, *accumulate(sizes)])[:-1], False)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        split = self._quantities
-        is_gap, known = inputs.isnan(), inputs.nan_to_num(0.0)
-        quantities = known[:, :split]
-        ramps = ((quantities.unsqueeze(2) - self.starts) * (_PIECES / 2)).clamp(0, 1)
-        ramps = (ramps - (self.starts < 0).float()).flatten(1) / 4  # all zero at the middle
-        hot = inputs.new_zeros(len(inputs), self._categories)
-        hot = hot.scatter(1, known[:, split:].long() + self.offsets, (~is_gap[:, split:]).float())
-        return torch.cat([2 * quantities, is_gap[:, :split].float(), ramps, hot], dim=1)
-
-
-def _from_zero(inputs: int, outputs: int) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
-    return layer
-
-
-def _schema_tensor(schema: Schema) -> tuple[str, nn.Parameter]:
-    """The schema as a frozen tensor, so that the model's file is all that predicting needs.
-
-    Its digest is in its name, so a run refuses to resume once the columns have been edited.
-    """
-    fields = {"label", "columns", "header", "hidden"}
-    text = json.dumps(schema.model_dump(mode="json", include=fields), sort_keys=True).encode()
-    tensor = torch.frombuffer(bytearray(text), dtype=torch.uint8).clone()
-    name = _SCHEMA_PREFIX + hashlib.sha256(text).hexdigest()[:8]
-    return name, nn.Parameter(tensor, requires_grad=False)
-
-
-def stored_schema(tensors: Mapping[str, Tensor]) -> Schema | None:
-    for name, tensor in tensors.items():
-        if name.startswith(_SCHEMA_PREFIX) and tensor.dtype == torch.uint8:
-            return read_schema(json.loads(tensor.numpy().tobytes()))
-    return None
-
-
-def label_scale(schema: Schema) -> tuple[float, float]:
-    """A regression's label is middle + unit * output."""
-    low, high = schema.target.range or (0, 0)
-    return (low + high) / 2, (high - low) / 4
+def _file(site: Site) -> Path:
+    if site.data is None:
+        raise FedstrideError(
+            "The table task needs this site's file. Give the worker --data FILE, or list "
+            "workers.data in the job."
+        )
+    return site.data

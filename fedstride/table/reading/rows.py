@@ -81,7 +81,7 @@ def read_rows(path: Path, wanted: Sequence[str], *headers: Sequence[str]) -> Row
         for number, names in _candidates(sheet)
     ]
     found, sheet, number, names = max(tops, key=lambda top: top[0], default=(0, None, 0, []))
-    if sheet and found and not (headers and 2 * found < len(keys)):
+    if sheet and (found or not wanted) and not (headers and 2 * found < len(keys)):
         own = set(map(name_key, names))
         for count, other, below, theirs in tops:
             # One name, such as the label's, may be on any sheet. Most of the header is not.
@@ -98,7 +98,7 @@ def read_rows(path: Path, wanted: Sequence[str], *headers: Sequence[str]) -> Row
                 raise _two_sheets(sheets[0], other)
         return _headless(sheets[0], headers)
     names = next((names for _, names in _candidates(sheets[0])), [])
-    raise _absent(sheets[0].source, wanted[0], names, is_first=True)
+    raise _absent(sheets[0].source, wanted[0] if wanted else "", names, is_first=True)
 
 
 def _two_sheets(sheet: Sheet, other: Sheet) -> TableError:

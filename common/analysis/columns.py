@@ -19,6 +19,7 @@ from fedstride.common.tensors.dtypes import Array
 
 BINS, BARS = 2048, 24  # for quantiles; at most, in a histogram that is shown
 MOST_CATEGORIES = 100
+LEFT_OUT = "left out"  # in place of a column's kind
 FEW = 20  # distinct whole numbers, which are counted as categories too
 _EPOCH, _DAY = np.datetime64("1970-01-01"), np.timedelta64(1, "D")
 
@@ -118,13 +119,17 @@ class SiteColumns:
     def __init__(
         self, columns: Mapping[str, Any], persons: Array | None, floor: int, keys: Keys
     ) -> None:
-        """`persons` numbers each row's person from 0, so that the floor counts people."""
+        """`persons` numbers each row's person from 0, so that the floor counts people.
+
+        A column that is None is left out at every site, and only its name is sent.
+        """
         if not isinstance(columns, Mapping) or len(columns) > limits.COLUMNS:
             raise SharedError(f"describe() must give a dict of up to {limits.COLUMNS} columns.")
         self._names = {keys.column(str(name)): str(name) for name in columns}
         self._columns = {
             keys.column(str(name)): Column(values, persons, floor, keys)
             for name, values in columns.items()
+            if values is not None
         }
         self._keys = keys
         self._rows = max((len(each.all) for each in self._columns.values()), default=0)
@@ -136,7 +141,7 @@ class SiteColumns:
             case "columns":
                 return answer_union(list(self._listed_columns()), given)
             case "categories":
-                return answer_union(list(self._listed_categories()), given)
+                return answer_union(list(self._listed_categories(given["left_out"])), given)
             case "centres" | "spreads" | "cells":
                 method = getattr(self, f"_{question.kind}")
                 each = [method(self._column(asked), asked) for asked in given["columns"]]
@@ -144,14 +149,16 @@ class SiteColumns:
         return None
 
     def _listed_columns(self) -> Iterator[str]:
-        for key, column in self._columns.items():
-            text = _text(self._names[key], column.kind if len(column.known) else "")
+        for key, name in self._names.items():
+            column = self._columns.get(key)
+            text = _text(name, LEFT_OUT if not column else column.kind * bool(len(column.known)))
             if len(text.encode()) > LONGEST:
                 raise SharedError(f"A column's name is too long: it may have {LONGEST - 20} bytes.")
             yield text
 
-    def _listed_categories(self) -> Iterator[str]:
-        for key, column in self._columns.items():
+    def _listed_categories(self, left_out: list[str]) -> Iterator[str]:
+        for key in self._columns.keys() - left_out:
+            column = self._columns[key]
             common = sorted(column.categories.values(), key=lambda each: -each[1])
             texts = (_text(key, name) for name, _ in common[:MOST_CATEGORIES])
             yield from (text for text in texts if len(text.encode()) <= LONGEST)

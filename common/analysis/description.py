@@ -8,9 +8,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from fedstride.common.analysis.columns import BARS, FEW, MOST_CATEGORIES, ROUGH, Grid, Keys
+from fedstride.common.analysis.columns import (
+    BARS,
+    FEW,
+    LEFT_OUT,
+    MOST_CATEGORIES,
+    ROUGH,
+    Grid,
+    Keys,
+)
 from fedstride.common.analysis.flags import Flag, Statistics, find_flags
 from fedstride.common.analysis.questions import Asking, Question
 from fedstride.common.analysis.union import ask_union
@@ -30,6 +38,8 @@ class Description(BaseModel):
     sites: dict[str, dict[str, Statistics]] = {}
     label: str | None = None
     flags: list[Flag] = []
+    left_out: list[str] = Field([], exclude=True)
+    """The columns of which a site has sent only the name."""
 
 
 def describe(keys: Keys, label: str | None) -> Asking[Description]:
@@ -40,6 +50,7 @@ def describe(keys: Keys, label: str | None) -> Asking[Description]:
         yield from asking.describe(some, keys.column(label) if label else "")
     sites = {site: table for site, table in asking.tables.items() if site is not _POOLED}
     description = Description(pooled=asking.tables[_POOLED], sites=sites, label=label)
+    description.left_out = asking.left_out
     description.flags = list(find_flags(description.pooled, sites, label))
     return description
 
@@ -60,12 +71,14 @@ class _Describing:
             name, kind = json.loads(text)
             names[key := self._keys.column(name)][name] += sites
             kinds[key][kind or "number"] += sites if kind else 0
+        left_out = [key for key, each in kinds.items() if LEFT_OUT in each]
+        self.left_out = [names.pop(key).most_common(1)[0][0] for key in left_out]
         if not names:
             raise FedstrideError("No site has a column to describe.")
         self.names = {key: each.most_common(1)[0][0] for key, each in names.items()}
         self._kinds = {key: each.most_common(1)[0][0] for key, each in kinds.items()}
         self._categories = defaultdict[str, dict[str, str]](dict)
-        found = yield from ask_union("categories", {})
+        found = yield from ask_union("categories", {"left_out": left_out})
         for text in sorted(found, key=lambda text: -found[text]):
             key, name = json.loads(text)
             self._categories[key].setdefault(self._keys.category(name), name)
@@ -157,9 +170,11 @@ def _ask(
 
 
 def _quantiles(bins: Array, grid: Grid, shares: Any) -> Array:
-    """The middle of the bin that holds each quantile."""
+    """The middle of the bin that holds each quantile, or 0 if that bin holds 0."""
     totals = bins.cumsum()
-    return grid.value(totals.searchsorted(np.multiply(shares, totals[-1] - 1), "right") + 0.5)
+    places = totals.searchsorted(np.multiply(shares, totals[-1] - 1), "right")
+    holds_zero = places == grid.histogram(np.zeros(1)).argmax()
+    return np.where(holds_zero, 0.0, grid.value(places + 0.5))
 
 
 def _edges(own: Statistics, is_whole: bool) -> list[float]:

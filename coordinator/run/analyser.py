@@ -10,7 +10,7 @@ from fedstride.common.analysis.description import describe
 from fedstride.common.analysis.questions import Answers, Asking, Findings, Sums, from_tally
 from fedstride.common.errors import FedstrideError, Halted
 from fedstride.common.job.schema import Job
-from fedstride.common.logs import log
+from fedstride.common.logs import listing, log
 from fedstride.common.scoring.tally import Tally, word_count
 from fedstride.common.storage import files
 from fedstride.common.training.built_in import BuiltInTask, is_only_described
@@ -55,6 +55,8 @@ class Analyser:
         content = description.model_dump_json(indent=1, exclude_defaults=True) + "\n"
         files.write_file(folder.description, content.encode())
         log.info("%d columns are described in %s", len(description.pooled), folder.description)
+        if description.left_out:
+            log.warning("left out, as a site's log explains: %s", listing(description.left_out))
         for flag in description.flags[:_MOST_FLAGS]:
             log.warning("%s%s: %s", flag.column, f" at {flag.site}" * bool(flag.site), flag.text)
         task.description = description.model_dump(exclude_defaults=True)["pooled"]

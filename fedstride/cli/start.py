@@ -35,9 +35,12 @@ def demo(state: Path | None, settings: tuple[str, ...], device: str) -> None:
     "sample",
     type=options.FILE,
     metavar="FILE",
-    help="Write a job that needs no code, for tables like this CSV, Parquet or xlsx file.",
+    help="List the table's columns in the job, from this CSV, Parquet or xlsx sample.",
 )
-@options.option("--label", metavar="COLUMN", help="The table's column to predict.")
+@options.option(
+    "--label", metavar="COLUMN", help="Write a job for tables that predicts this column."
+)
+@options.option("--id", "person", metavar="COLUMN", help="The column that tells people apart.")
 @options.option(
     "--kind",
     type=click.Choice(["classification", "regression"], case_sensitive=False),
@@ -54,25 +57,34 @@ def init(
     folder: Path,
     sample: Path | None,
     label: str | None,
+    person: str | None,
     kind: str | None,
     header: str | None,
     keep: tuple[str, ...],
 ) -> None:
     """Write a working task and job to edit, or a job for a table."""
+    names = [name.strip() for name in header.split(",")] if header else []
     if sample and label:
-        names = [name.strip() for name in header.split(",")] if header else []
         with requiring_extra("table"):
             from fedstride.table.draft import draft_job
 
-            draft = draft_job(sample, label, kind, names, keep)
+            draft = draft_job(sample, label, kind, names, keep, person)
         _write(folder, {"job.toml": draft.to_toml().encode()})
         click.echo("\n".join(map(plain, draft.summary())))
         click.echo(f"Wrote {folder / 'job.toml'}. Review it, then try it on the sample:\n")
         # The job is shared, so the sample's path stays out of it.
         data = json.dumps([str(sample.resolve())], ensure_ascii=False)
         _suggest_run(folder, "--set", f"workers.data={data}")
-    elif sample or label or kind or header or keep:
-        raise click.UsageError("A job for a table takes both --from FILE and --label COLUMN.")
+    elif label:
+        from fedstride.table.job_text import job_without_sample
+
+        text = job_without_sample(label, kind, names, list(keep), person)
+        _write(folder, {"job.toml": text.encode()})
+        click.echo(f"Wrote {folder / 'job.toml'}. Try it on your own files:\n")
+        data = 'workers.data=["a.csv", "b.csv"]'
+        _suggest_run(folder, "--set", "workers.count=2", "--set", data)
+    elif sample or person or kind or header or keep:
+        raise click.UsageError("A job for a table takes --label COLUMN.")
     else:
         template = resources.files("fedstride.template")
         _write(folder, {name: (template / name).read_bytes() for name in ("task.py", "job.toml")})

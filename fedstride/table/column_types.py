@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedstride.common.tensors.dtypes import Array
 from fedstride.table.examples import MIN_ROWS
 from fedstride.table.reading.categories import category_names
 from fedstride.table.reading.cells import Cells, Floats
@@ -22,23 +23,19 @@ _FEW = 10  # distinct numbers, which may be codes
 _LONGEST_CATEGORY = 80
 _TRIED = 1000  # values of one row each, beyond which a column is not searched for categories
 _NUMBERS, _DATES = Column(range=[0, 1]), Column(dates=[date.min, date.max])
-_IDENTIFYING = re.compile(
-    r"(.* )?(id|uuid|guid|key|nr|(first|last|full|sur|user)?name|e?mail|phone|address|ssn|mrn"
-    r"|iban|zip|zip code|postcode|postal code)|id .*"
-    r"|(patient|subject|participant|person|customer|client|user|account|record|case|serial|phone"
-    r"|row)( no| num| number|id)?|index|no|unnamed 0"
-)
 
 
 class LeftOut(Exception):
     """The column has no place in a job. The text says why, and quotes no cell."""
 
 
-def describe_feature(rows: Rows, name: str, *, keep: bool) -> Column:
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
-    if not keep and _IDENTIFYING.fullmatch(" ".join(words)):
-        raise LeftOut("named like an identifier")
+def describe_feature(rows: Rows, name: str, persons: Array | None) -> Column:
     cells = rows.column(name)
+    if persons is not None:  # so that a person's value counts once
+        pairs = persons * len(cells.distinct) + cells.by_row(np.arange(len(cells.distinct)))
+        is_first = np.zeros(len(rows), bool)
+        is_first[np.unique(pairs, return_index=True)[1]] = True
+        cells = rows.only(is_first).column(name)
     kind = _kind(cells)
     if kind is None:
         return _categories(cells)
@@ -46,8 +43,6 @@ def describe_feature(rows: Rows, name: str, *, keep: bool) -> Column:
     if kind.dates:
         first, last = (date(1970, 1, 1) + timedelta(days) for days in _inner_ends(values))
         return Column(dates=[date(first.year, 1, 1), date(min(last.year + 1, 9999), 1, 1)])
-    if not keep and _are_serial_numbers(values):
-        raise LeftOut("numbered like an identifier")
     if np.isin(values, (0, 1)).all():
         return _categories(cells)
     low, high = _range(values)
@@ -79,14 +74,6 @@ def _kind(cells: Cells) -> Column | None:
 def _known(cells: Cells, kind: Column, rows: Rows) -> Floats:
     values = cells.by_row(read_quantities(cells, rows, "date" if kind.dates else "number"))
     return np.sort(values[~np.isnan(values)])
-
-
-def _are_serial_numbers(values: Floats) -> bool:
-    """Different whole numbers that run on without gaps, or are all equally long codes."""
-    if len(values) < 2 * MIN_ROWS or (values % 1).any() or not np.diff(values).all():
-        return False
-    is_code = values[0] >= 10**6 and len(f"{values[0]:.0f}") == len(f"{values[-1]:.0f}")
-    return bool(is_code or values[-1] - values[0] < 1.25 * len(values))
 
 
 def _inner_ends(values: Floats) -> tuple[float, float]:

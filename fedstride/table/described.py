@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, timedelta
 from typing import Any
 
@@ -19,14 +19,14 @@ _MOST_CLASSES = 10  # distinct whole numbers in a label
 _LISTED_SHARE = 0.25  # of a column's values, below which it is free text
 
 
-def find(pooled: Pooled, name: str) -> str:
+def find(pooled: Iterable[str], name: str) -> str:
     """The description's spelling of a column's name."""
     names = {column_key(each): each for each in pooled}
     if (key := column_key(name)) in names:
         return names[key]
     near = difflib.get_close_matches(key, names, 1, 0.7)
     advice = f" The nearest is {names[near[0]]!r}." if near else ""
-    raise FedstrideError(f"The job names the column {name!r}, which no site describes.{advice}")
+    raise FedstrideError(f"The job names the column {name!r}, which no site has.{advice}")
 
 
 def predictors(pooled: Pooled, options: Options) -> list[str]:
@@ -116,12 +116,13 @@ def _categories(column: Statistics, given: Correction) -> list[Value | list[Valu
 
 
 def _ends(column: Statistics) -> tuple[float, float]:
-    """The outer quantiles. Where nearly all values are the same, the mean shows the others."""
+    """The outer quantiles, widened where the floor has cut off most of the spread."""
     low, high = column.quantiles["0.01"], column.quantiles["0.99"]
     mean, std = column.mean or 0, column.std or 0
-    if high - low < std / 10:
-        return (low, low + 10 * std) if mean >= low else (high - 10 * std, high)
-    return low, high
+    if high - low >= 1.9 * std:
+        return low, high
+    least = min(low, mean - 2 * std)
+    return max(least, 0) if low >= 0 else least, max(high, mean + 2 * std)
 
 
 def _range(column: Statistics) -> list[float]:

@@ -1,10 +1,8 @@
 """`fedstride init --from`: a job for a table, for its author to review."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 
 from fedstride.common import limits
@@ -12,44 +10,31 @@ from fedstride.common.job.wire import to_table
 from fedstride.common.logs import listing, plain
 from fedstride.table.column_types import LeftOut, describe_feature, describe_label
 from fedstride.table.examples import MIN_ROWS, positions
+from fedstride.table.identifiers import find_identifiers, person_numbers
+from fedstride.table.job_text import job_text, toml_key, toml_value
 from fedstride.table.reading.cells import Cells, TableError
 from fedstride.table.reading.rows import read_rows
 from fedstride.table.reading.spelling import name_key, tidy
 from fedstride.table.schema import Column, Schema
 
-_LARGE = 2000  # rows, from which a site has more to learn in a round
-_TEMPLATE = """\
+_REVIEW = f"""\
 # Review this job before you share it. Its ranges and categories come from a sample, and each rests
-# on at least {min_rows} of its rows. Add what other sites have, and delete the columns that should
+# on at least {MIN_ROWS} of its rows. Add what other sites have, and delete the columns that should
 # not be learnt from. fedstride's docs/guides/tables.md explains every key.
-task = "fedstride.table:Table"
-rounds = 20
-
-[workers]
-count = 1  # the number of sites
-# data = ["a.csv", "b.csv"]  # their files, to try the job on one host
-
-[local]
-steps = {steps}
-batch_size = {batch_size}
-lr = 0.003
-
-[options]
-{options}
-
-[options.columns]
-{columns}
 """
+_JOB_ADVICE = re.compile(r"(?<=\.) [A-Z][^.]*\b(the job|a range)\b[^.]*\.")
 
 
 @dataclass(frozen=True)
 class Draft:
     schema: Schema
+    person: str | None
+    """The id column."""
     left_out: dict[str, str]
     """Column to reason."""
+    faults: dict[str, str]
+    """Column to error. These and the rare classes quote cells, so they stay out of the job."""
     rare_classes: list[str]
-    """For the author's screen, and not for the job."""
-    size: int
 
     def summary(self) -> list[str]:
         schema = self.schema
@@ -62,32 +47,32 @@ class Draft:
         return [
             f"Predicts {schema.label}, {aim}, from {listing(list(schema.features))}.",
             *(f"{name} is left out: {why}." for name, why in self.left_out.items()),
+            *self.faults.values(),
             *([rare] if self.rare_classes else []),
         ]
 
     def to_toml(self) -> str:
         chosen = self.schema.model_dump(exclude={"columns"}, exclude_unset=True)
-        options = [f"{key} = {_toml(value)}" for key, value in chosen.items()]
+        chosen |= {"id": self.person} if self.person else {}
         columns = [
-            f"{_key(name)} = {_toml(column.model_dump(exclude_defaults=True))}"
+            f"{toml_key(name)} = {toml_value(column.model_dump(exclude_defaults=True))}"
             for name, column in self.schema.columns.items()
         ]
         columns += [f"# {plain(name)} is left out: {why}" for name, why in self.left_out.items()]
-        steps, batch_size = (20, 64) if self.size < _LARGE else (50, 256)
-        return _TEMPLATE.format(
-            min_rows=MIN_ROWS,
-            options="\n".join(options),
-            columns="\n".join(columns),
-            steps=steps,
-            batch_size=batch_size,
-        )
+        return _REVIEW + job_text(chosen) + "\n[options.columns]\n" + "\n".join(columns) + "\n"
 
 
 def draft_job(
-    sample: Path, label: str, kind: str | None, header: Sequence[str], keep: Sequence[str]
+    sample: Path,
+    label: str,
+    kind: str | None,
+    header: Sequence[str],
+    keep: Sequence[str],
+    person: str | None,
 ) -> Draft:
     rows = read_rows(sample, list(header) or [label], *filter(None, [header]))
     source, label = rows.sheet.source, rows.column(label).name
+    person = person and rows.column(person).name
     kept = {rows.column(name).name for name in keep}
     if len(rows) < 2 * MIN_ROWS:
         raise TableError(
@@ -98,20 +83,31 @@ def draft_job(
         columns = {label: describe_label(rows, label, kind)}
     except LeftOut as reason:
         raise TableError(f"{source}: column {label!r} cannot be the label: {reason}.") from None
-    left_out = {}
-    for name in sorted(set(rows.names) - {label, ""}, key=name_key):
+    except TableError as error:
+        raise TableError(_without_job(str(error))) from None
+    names = sorted(set(rows.names) - {label, person, ""}, key=lambda name: (name_key(name), name))
+    persons = person_numbers(rows.column(person)) if person else None
+    left_out = find_identifiers(rows, [name for name in names if name not in kept], persons)
+    faults = {}
+    for name in (name for name in names if name not in left_out):
         try:
-            columns[name] = describe_feature(rows, name, keep=name in kept)
+            columns[name] = describe_feature(rows, name, persons)
         except LeftOut as reason:
             left_out[name] = str(reason)
+        except TableError as error:
+            left_out[name], faults[name] = "it could not be read", _without_job(str(error))
+    left_out = {name: left_out[name] for name in names if name in left_out}
     if len(columns) == 1:
-        reasons = "".join(f" {name!r} is left out: {why}." for name, why in left_out.items())
+        reasons = "".join(
+            f" {x!r} is left out: {faults.get(x, why)}." for x, why in left_out.items()
+        )
         raise TableError(f"{source} has no column to learn from.{reasons}")
     options: dict[str, object] = {"label": label, "test_share": 0.2}
     options |= {"header": list(header)} if header else {}
     rare = _rare_classes(rows.column(label), columns[label])
     options |= {"skip_rare_labels": True} if rare else {}
-    draft = Draft(Schema.model_validate(options | {"columns": columns}), left_out, rare, len(rows))
+    schema = Schema.model_validate(options | {"columns": columns})
+    draft = Draft(schema, person, left_out, faults, rare)
     sent = draft.schema.model_dump(mode="json", exclude_defaults=True)
     if to_table(sent).ByteSize() > limits.OPTIONS_BYTES:
         raise TableError(
@@ -129,18 +125,6 @@ def _rare_classes(cells: Cells, label: Column) -> list[str]:
     )
 
 
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
-
-
-def _toml(value: object) -> str:
-    match value:
-        case dict():
-            return "{ " + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + " }"
-        case list():
-            return f"[{', '.join(map(_toml, value))}]"
-        case float() if value.is_integer() and abs(value) < 1e15:
-            return str(int(value))
-        case date():
-            return f'"{value}"'
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _without_job(message: str) -> str:
+    """A reading error without its advice to edit the job, which has not been written."""
+    return _JOB_ADVICE.sub("", message)

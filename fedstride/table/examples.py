@@ -24,6 +24,12 @@ _FROM_1970 = date(1970, 1, 1).toordinal()
 
 def read_examples(path: Path, schema: Schema) -> tuple[NDArray[np.float32], Floats]:
     """The inputs and the label of each row that has a label."""
+    rows, labels = read_labelled(path, schema)
+    return encode(rows, schema), labels
+
+
+def read_labelled(path: Path, schema: Schema) -> tuple[Rows, Floats]:
+    """The rows that have a label, and their labels."""
     rows = read_rows(path, list(schema.columns), *filter(None, [schema.header]))
     labels = _read_label(rows, schema.label, schema.target, skip_rare=schema.skip_rare_labels)
     has_label, source = ~np.isnan(labels), rows.sheet.source
@@ -35,7 +41,7 @@ def read_examples(path: Path, schema: Schema) -> tuple[NDArray[np.float32], Floa
             "%s: skipping %d of %d rows for want of a label, from row %d",
             *(source, (~has_label).sum(), len(rows), first),
         )
-    return encode(rows.only(has_label), schema), labels[has_label]
+    return rows.only(has_label), labels[has_label]
 
 
 def encode(rows: Rows, schema: Schema) -> NDArray[np.float32]:

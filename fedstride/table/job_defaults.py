@@ -20,6 +20,8 @@ def network_defaults(job: Job, options: Options, folder: Path) -> dict[str, Any]
                 "column in full. Remove one of them."
             )
     defaults: dict[str, Any] = {"local": {"steps": 20, "batch_size": 64, "lr": 0.003}}
+    if options.test_share and not job.privacy.is_differential:
+        defaults["stop"] = {"publish": "best"}
     if job.weights and options.columns is None:
         defaults["options"] = _stored_options(folder / Path(job.weights).expanduser(), options)
     elif job.rounds and not options.label:

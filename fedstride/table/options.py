@@ -60,7 +60,7 @@ class Options(Settings, BaseModel):
     def _consistent(self) -> Options:
         if (self.model == "cox") != bool(self.time):
             raise ValueError('needs time and model = "cox" together')
-        wanted = [*self.outcomes, *self.use, *self.keep]
+        wanted = [*self.outcomes, *self.use, *self.keep, *(self.columns or ())]
         for name in wanted:
             if has_name([*self.leave_out, *filter(None, [self.id])], name):
                 raise ValueError(f"both uses {name!r} and has it as its id or in leave_out")

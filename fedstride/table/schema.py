@@ -13,6 +13,7 @@ from fedstride.common.errors import FedstrideError
 from fedstride.table.reading.spelling import tidy, truth, value_key
 
 Value = str | int | float | bool
+MOST_TEST_ROWS = 10_000  # scoring more in every round would cost more than the training
 Pair = Field(min_length=2, max_length=2)
 
 

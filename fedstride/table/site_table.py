@@ -24,7 +24,7 @@ _KINDS = {"f": "number", "M": "date", "O": "category"}
 
 class SiteTable:
     def __init__(self, path: Path, options: Options) -> None:
-        self._options = options
+        self._options, self.category_key = options, options.category_key
         wanted = options.header or options.chosen or options.outcomes
         rows = read_rows(path, wanted, *filter(None, [options.header]))
         self.rows = rows = replace(rows, wanted=rows.names)
@@ -39,22 +39,30 @@ class SiteTable:
         names = self._names()
         kept = [*options.outcomes, *options.keep, *options.chosen]
         free = [name for name in names if not has_name(kept, name)]
-        self.identifiers = find_identifiers(rows, free, self.persons)
+        identifiers = find_identifiers(rows, free, self.persons)
+        self.left_out = [name for name in rows.names if has_name(options.leave_out, name)]
+        for name in self.left_out:
+            log.info("%s is left out, as the job asks", name)
         for name in names:
-            if why := self.identifiers.get(name):
+            if why := identifiers.get(name):
                 log.warning("%s is left out: %s. To use it, list it in options.keep.", name, why)
+                self.left_out.append(name)
             else:
                 self.columns[name] = self._read(name)
+        self._by_key = {column_key(name): values for name, values in self.columns.items()}
+
+    def find(self, name: str) -> Array | None:
+        """A column by any site's spelling of its name."""
+        return self._by_key.get(column_key(name))
 
     def as_described(self, name: str, statistics: Mapping[str, Any]) -> Array:
         """A column that the site lacks, or has as another kind, is all gaps."""
-        key, kind = column_key(name), statistics["kind"]
-        values = next((x for each, x in self.columns.items() if column_key(each) == key), None)
-        if values is None or _KINDS[values.dtype.kind] != kind:
+        values, kind = self.find(name), statistics["kind"]
+        if values is None or kind_of(values) != kind:
             return np.full(len(self.rows), _GAPS[kind])
         if kind != "category":
             return values
-        key_of = self._options.category_key
+        key_of = self.category_key
         listed = {key_of(each): each for each in statistics.get("categories", ())}
         spelt = {x: x and listed.get(key_of(x), key_of(x)) for x in set(values.tolist())}
         return np.array([spelt[each] for each in values.tolist()], object)
@@ -80,6 +88,10 @@ class SiteTable:
             log.warning("%s Until then, the column is described as missing.", error)
             self.unread[column_key(name)] = error
             return np.full(len(self.rows), np.nan)
+
+
+def kind_of(values: Array) -> str:
+    return _KINDS[values.dtype.kind]
 
 
 def corrected_column(rows: Rows, name: str, given: Correction) -> Array:

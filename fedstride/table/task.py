@@ -11,23 +11,24 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from fedstride.common.analysis.columns import Keys
+from fedstride.common.analysis.description import Description
+from fedstride.common.analysis.questions import Asking, Fit, Question, Sums
 from fedstride.common.errors import FedstrideError, requiring_extra
 from fedstride.common.job.schema import Job
 from fedstride.common.site import Site
 from fedstride.common.tensors.dtypes import Array
 from fedstride.common.training.built_in import BuiltInTask
-from fedstride.table import described
+from fedstride.table import agreement, described
 from fedstride.table.job_defaults import network_defaults
 from fedstride.table.network import Network as Network
 from fedstride.table.network import label_scale as label_scale
 from fedstride.table.network import stored_schema as stored_schema
 from fedstride.table.options import column_key, read_options
+from fedstride.table.schema import MOST_TEST_ROWS as MOST_TEST_ROWS
 from fedstride.table.schema import Schema
 
 if TYPE_CHECKING:
     from fedstride.table.site_table import SiteTable
-
-MOST_TEST_ROWS = 10_000  # scoring more in every round would cost more than the training
 
 
 class Table(BuiltInTask):
@@ -57,7 +58,22 @@ class Table(BuiltInTask):
         return ["auroc"] if self.schema.target.categories else ["r2"]
 
     def describe(self, site: Site) -> Mapping[str, Any]:
-        return self.site_table(site).columns
+        table = self.site_table(site)
+        return table.columns | dict.fromkeys(table.left_out)
+
+    def fit(self, description: Description) -> Asking[Fit | None]:
+        yield from agreement.check_agreement(description, self.options)
+        if self.options.model == "network":
+            self.model()  # here, so that the sites learn of a refusal
+        return None
+
+    def answer(self, site: Site, question: Question, floor: int) -> Sums:
+        """A subclass that asks further questions passes these on."""
+        if question.kind not in (agreement.FAULTS, agreement.SIDES):
+            return super().answer(site, question, floor)
+        from fedstride.table.comparison import compare
+
+        return compare(self.site_table(site), question, floor)
 
     def persons(self, site: Site) -> Array | None:
         return self.site_table(site).persons
@@ -141,30 +157,11 @@ class Table(BuiltInTask):
 
     def _split(self, site: Site) -> tuple[TensorDataset, TensorDataset]:
         if not self._latest or self._latest[0] != site:
-            inputs, labels = self._read(site)
-            # The data's seed comes from the job's and the site, so a restart holds out the same.
-            generator = torch.Generator().manual_seed(torch.initial_seed())
-            order = torch.randperm(len(labels), generator=generator)
-            held = min(round(self.schema.test_share * len(labels)), MOST_TEST_ROWS, len(labels) - 1)
-            test, train = order[:held], order[held:]
-            # Weighted as the sites are, these average to one over the number of all their rows.
-            row_share = torch.full([len(train)], 1 / (len(train) * site.count))
-            self._latest = (
-                site,
-                TensorDataset(inputs[train], labels[train], row_share),
-                TensorDataset(inputs[test], labels[test]),
-            )
+            with requiring_extra("table"):
+                from fedstride.table.splitting import split
+
+                self._latest = site, *split(_file(site), self.schema, self.options.id, site.count)
         return self._latest[1:]
-
-    def _read(self, site: Site) -> tuple[Tensor, Tensor]:
-        with requiring_extra("table"):
-            from fedstride.table.examples import read_examples
-
-            inputs, labels = map(torch.from_numpy, read_examples(_file(site), self.schema))
-        if self.schema.target.categories:
-            return inputs, labels.long()
-        middle, unit = label_scale(self.schema)
-        return inputs, ((labels - middle) / unit).float()
 
 
 def _file(site: Site) -> Path:

@@ -9,6 +9,7 @@ from fedstride.cli import fedstride
 from fedstride.common import limits
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job.reading import read_job
+from fedstride.table.options import read_options
 from fedstride.table.schema import read_schema
 
 ROWS = range(40)
@@ -38,7 +39,7 @@ def init(tmp_path):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         command = ["init", folder, "--from", tmp_path / "sample.csv", "--label", label, *arguments]
         CliRunner().invoke(fedstride, list(map(str, command)), catch_exceptions=False)
-        read_schema(read_job(folder / "job.toml").options)
+        read_options(read_job(folder / "job.toml").options)
         return (folder / "job.toml").read_text()
 
     return init
@@ -107,7 +108,11 @@ def test_a_header_can_be_given_and_a_column_kept(init):
         (patients(), "ward", "'ward' cannot be the label"),
         (patients(), "seen", "'seen' cannot be the label"),
         (patients()[["ward", "outcome"]], "outcome", "no column to learn from"),
-        (patients().replace({107: "1O7"}), "outcome", "row 41, column 'age': '1O7' is not a n"),
+        (
+            patients().replace({107: "1O7"}),
+            "age",
+            r"row 41, column 'age': '1O7' is not a number\.$",
+        ),
         (pd.DataFrame([[63.5, 1, 0]] * 20, columns=[71.5, 1, 0]), "0", "If it has no header"),
     ],
 )
@@ -115,6 +120,24 @@ def test_a_bad_sample_writes_nothing(init, tmp_path, table, label, message):
     with pytest.raises(FedstrideError, match=message):
         init(table, label=label)
     assert not list(tmp_path.glob("*/job.toml"))
+
+
+def test_an_odd_column_is_left_out_and_its_cell_is_not_in_the_job(init):
+    job = init(patients().replace({107: "1O7"}))
+    assert "# age is left out: it could not be read" in job and "1O7" not in job
+
+
+def test_with_an_id_a_category_must_be_of_several_people(init):
+    table = patients().assign(who=[row // 4 for row in ROWS])  # Aarau has 14 rows of 4 people
+    found = options(init(table, "--id", "WHO"))
+    assert (found["id"], found["columns"]["town"]) == ("who", {"categories": ["Bern"]})
+
+
+def test_with_no_sample_the_job_lists_no_columns(tmp_path):
+    command = ["init", str(tmp_path), "--label", "the rent", "--id", "flat", "--kind", "regression"]
+    CliRunner().invoke(fedstride, command, catch_exceptions=False)
+    given = read_options(read_job(tmp_path / "job.toml").options)
+    assert (given.id, given.columns, given.correction("the rent").kind) == ("flat", None, "number")
 
 
 def test_a_job_too_large_to_send_is_refused(init, monkeypatch):

@@ -423,6 +423,7 @@ class Assignment(_message.Message):
     RETAINED_FIELD_NUMBER: _builtins.int
     OWN_FIELD_NUMBER: _builtins.int
     START_IS_OWN_FIELD_NUMBER: _builtins.int
+    START_IS_KEPT_FIELD_NUMBER: _builtins.int
     QUESTION_FIELD_NUMBER: _builtins.int
     train: _builtins.bool
     evaluate: _builtins.bool
@@ -434,6 +435,8 @@ class Assignment(_message.Message):
     """the bins for pooled scores; empty for the first, fixed ones"""
     start_is_own: _builtins.bool
     """`start` is a model that the site trained, and only it holds"""
+    start_is_kept: _builtins.bool
+    """the coordinator keeps `start` for as long as it is this site's anchor"""
     question: _builtins.bytes
     """JSON; it is answered by a tally"""
     @_builtins.property
@@ -501,11 +504,12 @@ class Assignment(_message.Message):
         retained: _abc.Iterable[Global___Blob] | None = ...,
         own: Global___OwnTraining | None = ...,
         start_is_own: _builtins.bool = ...,
+        start_is_kept: _builtins.bool = ...,
         question: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "initial_personal", b"initial_personal", "own", b"own", "personal", b"personal", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "grid", b"grid", "initial_personal", b"initial_personal", "numbers", b"numbers", "own", b"own", "personal", b"personal", "probe", b"probe", "question", b"question", "retained", b"retained", "round_id", b"round_id", "shared", b"shared", "start", b"start", "start_is_own", b"start_is_own", "sums", b"sums", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "grid", b"grid", "initial_personal", b"initial_personal", "numbers", b"numbers", "own", b"own", "personal", b"personal", "probe", b"probe", "question", b"question", "retained", b"retained", "round_id", b"round_id", "shared", b"shared", "start", b"start", "start_is_kept", b"start_is_kept", "start_is_own", b"start_is_own", "sums", b"sums", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -598,7 +602,10 @@ class Anchor(_message.Message):
     ROUND_FIELD_NUMBER: _builtins.int
     BLOB_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    DOWNLOADABLE_FIELD_NUMBER: _builtins.int
     round: _builtins.int
+    downloadable: _builtins.bool
+    """the coordinator still has `blob`"""
     @_builtins.property
     def blob(self) -> Global___Blob: ...
     @_builtins.property
@@ -611,10 +618,11 @@ class Anchor(_message.Message):
         round: _builtins.int = ...,
         blob: Global___Blob | None = ...,
         state: _abc.Mapping[_builtins.str, Global___Blob] | None = ...,
+        downloadable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob", "round", b"round", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob", "downloadable", b"downloadable", "round", b"round", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

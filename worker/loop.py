@@ -218,7 +218,8 @@ class Worker:
 
     def _load_frozen(self, session: Session, directive: Directive) -> None:
         if not session.has_frozen:
-            session.load_frozen(self.transfers.download(session.frozen, directive))
+            session.load_frozen(path := self.transfers.download(session.frozen, directive))
+            self.transfers.store.flush(path)
 
 
 def _log_verdict(number: int, update: pb.Update, verdict: pb.Verdict, seconds: float) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 from weakref import WeakValueDictionary
 
 import xxhash
@@ -19,6 +19,8 @@ from fedstride.proto import federation_pb2 as pb
 CHUNK = 1 << 20
 DIGEST = re.compile("[0-9a-f]{32}")
 type Bytes = bytes | memoryview
+type Flush = Literal["now", "later", "never"]
+"""When a new file must be on the disk. With "later", the caller flushes it and its folder."""
 _maps: WeakValueDictionary[Path, memoryview] = WeakValueDictionary()
 
 
@@ -95,34 +97,41 @@ class Draft:
 
     blob: Blob
 
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self.hasher, self.flusher = Hasher(), files.Flusher(path)
+    def __init__(self, file: BinaryIO, path: Path, flusher: files.Flusher | None) -> None:
+        self._file, self._path, self._flusher = file, path, flusher
+        self.hasher = Hasher()
 
     def add(self, piece: Bytes) -> None:
         self.hasher.add(piece)
         with files.naming(self._path):
-            self.flusher.note(self._file.write(piece))
+            written = self._file.write(piece)
+        if self._flusher:
+            self._flusher.note(written)
 
 
 @contextmanager
-def drafting(folder: Path, prefix: str = "") -> Iterator[Draft]:
-    """Yields a draft, whose file is then durably named `prefix` and its digest."""
+def drafting(folder: Path, prefix: str = "", *, flush: Flush = "now") -> Iterator[Draft]:
+    """Yields a draft, whose file is then named `prefix` and its digest."""
     path = folder / f"draft-{secrets.token_hex(8)}"
+    flusher = None if flush == "never" else files.Flusher(path)
     try:
         with files.open_private(path, "wb") as file:
-            yield (draft := Draft(file, path))
-        draft.flusher.wait()
-        files.sync(path)
+            yield (draft := Draft(file, path, flusher))
+        if flusher:
+            flusher.wait()
         draft.blob = draft.hasher.blob()
-        path.replace(folder / (prefix + draft.blob.digest))
+        named = folder / (prefix + draft.blob.digest)
+        if is_flushed := flush == "now" or named.exists():  # which may be on the disk already
+            files.sync(path)
+        path.replace(named)
     finally:
         path.unlink(missing_ok=True)
-    files.sync(folder)
+    if is_flushed:
+        files.sync(folder)
 
 
-def save(folder: Path, pieces: Iterable[Bytes], prefix: str = "") -> Blob:
-    with drafting(folder, prefix) as draft:
+def save(folder: Path, pieces: Iterable[Bytes], prefix: str = "", *, flush: Flush = "now") -> Blob:
+    with drafting(folder, prefix, flush=flush) as draft:
         for piece in pieces:
             draft.add(piece)
     return draft.blob

@@ -56,6 +56,7 @@ class Assignments:
         """
         self._job, self._state, self.manifest = job, state, manifest
         self._trains = job.rounds > 0 and not is_fitted
+        self._keeps_anchors = not job.workers.are_sampled  # or there could be one for each site
         self.update_size, self.sums, self._sums = update_size, sums, sums.manifest.to_proto()
         uses = {NAMED_SUMS: sums.size, SITE_STATE: keeps_memory}
         self.worker_features = {name: "the algorithm" for name in uses if uses[name]}
@@ -152,6 +153,7 @@ class Assignments:
             train=True,
             evaluate=self.sites_evaluate and not self.scores_apart,
             anchor=member.anchor.to_proto() if member and member.anchor else None,
+            start_is_kept=self._keeps_anchors,
             granted=self.is_small(self.update_size),
             numbers=state.algorithm.numbers,
             shared=_named(shared),
@@ -160,7 +162,14 @@ class Assignments:
             retained=[blob.to_proto() for blob in member.personal.values()] if member else [],
         )
         assignment.MergeFrom(self._model(state.model.head.blob, state.round, name))
+        if member and member.anchor:
+            is_kept = self._keeps_anchors or member.anchor.blob in state.model.blobs()
+            assignment.anchor.downloadable = is_kept
         return assignment
+
+    def kept_anchors(self) -> set[Blob]:
+        """The globals that the coordinator keeps so that workers need not flush their copies."""
+        return {each.blob for each in self._state.members.anchors() if self._keeps_anchors}
 
     def _model(self, model: Blob, number: int, name: str) -> pb.Assignment:
         """Brings the model, with the site's personal tensors as they were after that round."""
@@ -182,6 +191,7 @@ class Assignments:
         given = directive.end.result if directive.HasField("end") else directive.assignment
         blobs = [self._run_info.frozen, given.initial_personal, given.shared, given.arrays]
         blobs += [] if given.start_is_own else [given.start]
+        blobs += [given.anchor.blob] if given.anchor.downloadable else []
         blobs += [delta.difference for delta in given.deltas]
         found = (Blob.if_named(blob) for blob in blobs if blob.digest == digest)
         return next(found, None) if given.HasField("start") else None

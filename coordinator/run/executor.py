@@ -106,5 +106,7 @@ class Executor:
             self.code.save(path(action.checkpoint.model), personal, self.store.folder.saved)
 
     def _commit(self) -> None:
-        held = self._state.site_blobs(anchored=self.keeps_anchors) if self._is_simulated else ()
-        self.store.commit(self._state, held)
+        if self._is_simulated:
+            self.store.commit(self._state, self._state.site_blobs(anchored=self.keeps_anchors))
+        else:
+            self.store.commit(self._state, self.run.scheduler.assignments.kept_anchors())

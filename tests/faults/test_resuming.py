@@ -82,8 +82,8 @@ def test_after_a_rollback_no_abandoned_anchor_is_used(fed):
     assert [line["round"] for line in fed.lines()] == [1, 2, 3, 4, 5]
 
 
-@pytest.mark.parametrize("harm", ["damaged", "from another run", "lost"])
-def test_a_bad_anchor_is_never_used(fed, tmp_path, harm):
+@pytest.mark.parametrize("harm", ["damaged", "from another run", "lost", "lost on both sides"])
+def test_a_bad_anchor_is_downloaded_again_or_left_out(fed, tmp_path, harm):
     fed.job("Bowl", 1, 1, local={"lr": 0.5}, algorithm=STRIDE).run().succeeds()
     anchor = fed.state / "workers/site-0/globals" / Blob.of([struct.pack("<3d", 1, 1, 1)]).digest
     if harm == "damaged":
@@ -95,8 +95,13 @@ def test_a_bad_anchor_is_never_used(fed, tmp_path, harm):
             other.job("Bowl", 3, 1).run().succeeds()
         for foreign in (other.state / "workers" / "site-0" / "globals").iterdir():
             foreign.rename(anchor.with_name(foreign.name))
-    assert "anchor is damaged or missing" in fed.run("--set", "rounds=2").succeeds().stderr
-    assert fed.model()["w"].tolist() == [1, 0.25, 0.625]  # two plain steps
+    if is_gone := harm == "lost on both sides":
+        (fed.state / "checkpoints" / anchor.name).write_bytes(bytes(24))
+    stderr = fed.run("--set", "rounds=2").succeeds().stderr
+    assert ("anchor is damaged or missing" in stderr) == is_gone
+    plain = [1, 0.25, 0.625]  # after two steps. The momentum adds 0.8 of the way from the anchor.
+    expected = [w + (not is_gone) * 0.8 * (w - 1) for w in plain]
+    assert fed.model()["w"].tolist() == pytest.approx(expected)
 
 
 def test_a_damaged_checkpoint_is_named_and_can_be_left_behind(fed):

@@ -125,7 +125,7 @@ def test_the_other_files_are_rebuilt(extended, damage):
     kept = {name: (extended.state / name).read_bytes() for name in IRREPLACEABLE}
     for name in REBUILT:
         damage(extended.state / name)
-    assert "the anchor is damaged or missing" in extended.run().succeeds().stderr
+    assert "does without" not in extended.run().succeeds().stderr  # the anchor is sent again
     assert (extended.status().state, len(extended.lines())) == ("done", 2)
     assert kept == {name: (extended.state / name).read_bytes() for name in IRREPLACEABLE}
 

@@ -217,13 +217,17 @@ def test_a_second_attempt_takes_no_old_signature_and_no_stand_in(tmp_path):
     )
 
 
+@pytest.mark.parametrize("is_lost", [False, True])
 @pytest.mark.parametrize("is_agreed", [True, False])
-def test_an_anchor_is_used_only_if_the_peers_had_that_global_too(tmp_path, is_agreed):
+def test_an_anchor_is_used_only_if_the_peers_had_that_global_too(tmp_path, is_agreed, is_lost):
     coordinator = Coordinator(tmp_path, 2, algorithm={"name": "stride"}).assign_all(w=-8.0)
     assert not (is_agreed and coordinator.mask())
     coordinator.number = 2
     far = Blob.of([np.float32([-8]).tobytes()]).to_proto()
-    assert not coordinator.assign_all(anchor=pb.Anchor(round=1, blob=far)).mask()
+    for site in coordinator.sites if is_lost else ():
+        (site.state.globals / far.digest).unlink()
+    anchor = pb.Anchor(round=1, blob=far, downloadable=True)
+    assert not coordinator.assign_all(anchor=anchor).mask()
     seeds = [site.worker._masking._masked._masker._seed for site in coordinator.sites]
     total = sum(np.frombuffer(site.sent[-1][1], "u4") for site in coordinator.sites)
     masks.apply([masks.Mask(seed, -1) for seed in seeds], 0, total)

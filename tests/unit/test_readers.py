@@ -122,7 +122,6 @@ def test_a_worker_mends_a_damaged_global(new_folder, left_by_a_crash, suffix):
     (folder / (BLOB.digest + suffix)).write_bytes(left_by_a_crash)
     store = GlobalStore(folder)
     assert store.obtain(BLOB, lambda offset: rechunk([DATA[offset:]])).read_bytes() == DATA
-    store.durable.result()
 
 
 @settings(max_examples=40)

@@ -118,3 +118,11 @@ def test_under_masks_a_move_beyond_the_range_is_a_defect(tmp_path):
     [(first, tensors)] = bench.serve(bench.assignment()).sent
     assert "moved by over 1" in first.update.defect
     assert not (tensors or first.update.HasField("keys"))
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_global_is_flushed_unless_the_coordinator_keeps_it(tmp_path, monkeypatch, is_kept):
+    bench, flushed = Bench(tmp_path), []
+    monkeypatch.setattr("fedstride.common.storage.files.sync", lambda *paths: flushed.extend(paths))
+    bench.serve(message := bench.assignment(start_is_kept=is_kept)).store.durable.result()
+    assert (bench.state.globals / message.assignment.start.digest in flushed) != is_kept

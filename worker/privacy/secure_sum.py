@@ -20,7 +20,7 @@ from fedstride.worker.privacy.policy import SitePolicy
 from fedstride.worker.privacy.signing import SigningKey
 from fedstride.worker.privacy.views import AgreedFiles, Views, scores_own_model
 from fedstride.worker.storage.outbox import Payload, Upload
-from fedstride.worker.storage.store import GlobalStore
+from fedstride.worker.storage.store import GlobalStore, download_anchor
 from fedstride.worker.training.session import Make, Session, Work
 
 _ROUNDING = 1e-3  # of a move's length: updates that are closer count as the same
@@ -44,6 +44,7 @@ class Masking:
             download(initial)  # for its digest, even if the site has personal tensors by now
         if not self._agreed or scores_own_model(session, assignment):
             return assignment
+        download_anchor(assignment.anchor, download)  # first, so that its mark is checked too
         return self._agreed.restrict(assignment)
 
     def reseed(self, work: Work, make: Make) -> Payload:

@@ -86,6 +86,8 @@ class AgreedFiles:
         """The assignment, in which each file that has no mark seems to be missing."""
         assignment = copy.copy(assignment)
         anchor = assignment.anchor
+        if anchor.downloadable:
+            anchor.downloadable = False  # a later download would go unchecked
         own = [(f"anchor {anchor.round}", anchor.blob), ("personal", assignment.personal)]
         for role, named in [*own, *anchor.state.items()]:
             if not (blob := Blob.if_named(named)):

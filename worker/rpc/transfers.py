@@ -147,6 +147,6 @@ def _parts(
     for pieces in regroup(recorded.tensors()):
         if (size := size + sum(map(len, pieces))) > offset:
             yield frame(pieces)
-    # This update may make its global the anchor, and must not count before its entry is durable.
+    # The update must not count before its entry is durable, or a global that only the site keeps.
     if recorded.blob and not durable.exception() and not recorded.durable.exception():
         yield pb.UploadPart(closing=recorded.blob.to_proto()).SerializeToString()

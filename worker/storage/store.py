@@ -1,11 +1,13 @@
 """Keeps globals and site state on a worker's disk, and finds those that an assignment names.
 
 Each is named by its digest, so one from another run or an abandoned round is never mistaken
-for the one that an assignment names.
+for the one that an assignment names. Site state is always flushed to the disk, and a global only
+if the coordinator might be unable to send it again.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 
 from fedstride.common.errors import SharedError
@@ -34,7 +36,7 @@ class GlobalStore:
         self._spares = SpareFiles()
         self._mismatched: Blob | None = None
         self.durable: Future[None] = files.in_background(lambda: None)
-        """Done when all that was obtained is on the disk; training need not wait for that."""
+        """Done when all that `flush` was given is on the disk; training need not wait for that."""
 
     def begin_run(self, run: str, frozen: Blob) -> None:
         """Delete what another run has left, but for its personal tensors and a shared base."""
@@ -67,8 +69,10 @@ class GlobalStore:
         return [path for folder in folders for path in folder.glob(f"*.{blob.digest}")]
 
     def put(self, pieces: Iterable[Bytes], beside: Blob | None = None) -> Blob:
-        """Store a blob. One that is put `beside` a global is kept for as long as that is."""
-        return save(self._folder, pieces, f"{beside.digest}." if beside else "")
+        """Store a blob. One that is put `beside` a global is durable, and kept as long as that."""
+        if beside:
+            return save(self._folder, pieces, f"{beside.digest}.")
+        return save(self._folder, pieces, flush="never")
 
     def obtain(self, blob: Blob, download: Callable[[int], Iterable[Bytes]]) -> Path:
         """The blob's file, completed by `download`, which gives the chunks from an offset."""
@@ -76,9 +80,12 @@ class GlobalStore:
         is_whole = blob.is_at(path)
         while not is_whole:
             is_whole = self._complete(path.with_suffix(".part"), blob, download)
-        self.durable.result()
-        self.durable = files.in_background(lambda: files.sync(path, self._folder))
         return path
+
+    def flush(self, *paths: Path) -> None:
+        """Begin to put these files on the disk."""
+        self.durable.result()
+        self.durable = files.in_background(files.sync, *paths, self._folder)
 
     def keep_only(self, blobs: Iterable[Blob]) -> None:
         self.durable.result()
@@ -87,16 +94,14 @@ class GlobalStore:
         self._spares.restock(path for path in paths if digests.isdisjoint(path.name.split(".")))
 
     def _complete(self, part: Path, blob: Blob, download: Callable[[int], Iterable[Bytes]]) -> bool:
-        incoming, flusher = PartialFile(part, blob.size, self._spares), files.Flusher(part)
+        incoming = PartialFile(part, blob.size, self._spares)
         try:
             for chunk in download(incoming.resumed_at):
                 incoming.add(chunk)
-                flusher.note(len(chunk))
                 if incoming.hasher.size > blob.size:
                     break
         finally:
             incoming.settle()
-            flusher.wait()
         if incoming.hasher.blob() == blob:
             part.replace(part.with_suffix(""))
             self._mismatched = None
@@ -135,6 +140,14 @@ def find_inputs(
     return Inputs(start, held("anchor", assignment.anchor.blob), shared, found, arrays)
 
 
+def download_anchor(anchor: pb.Anchor, download: Callable[[Blob], Path]) -> Path | None:
+    """The anchor's file, downloaded again if it is lost or damaged. None if it cannot be."""
+    if anchor.downloadable:
+        with suppress(SharedError):  # the coordinator's copy is lost or damaged too
+            return download(Blob.from_proto(anchor.blob))
+    return None
+
+
 def _sent(assignment: pb.Assignment) -> list[Blob | None]:
     """What the algorithm sends beside the global."""
     return [Blob.if_named(assignment.shared), Blob.if_named(assignment.arrays)]
@@ -163,10 +176,19 @@ class InputFiles:
             named = self._start, self._anchor, frozen, *_sent(assignment), *personal
             store.keep_only(filter(None, named))
         start = start or self._download(self._start)
-        return find_inputs(assignment, start, self._download, store.find)
+        inputs = find_inputs(assignment, start, self._download, self._find)
+        if not assignment.start_is_kept:
+            store.flush(start, *inputs.state.values())
+        return inputs
 
     def save(self, pieces: Iterable[Bytes]) -> Blob:
         return self._store.put(pieces, beside=self._start)
+
+    def _find(self, blob: Blob) -> Path | None:
+        path = self._store.find(blob)
+        if not path and blob == self._anchor:
+            return download_anchor(self._assignment.anchor, self._download)
+        return path
 
     def _rebuild(self, packing: Packing, wanted: Blob, deltas: Sequence[pb.Delta]) -> Path | None:
         """Apply deltas to the newest global held. Together they are smaller than a whole one."""

@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +17,7 @@ from fedstride.common.errors import FedstrideError
 _DIGEST_KEY, _DIGEST_PREFIX = b'"record_digest"', b'"record-sha256:'
 
 in_background = ThreadPoolExecutor(2, "disk").submit
+_flushing = ThreadPoolExecutor(8, "flush")
 
 
 @contextmanager
@@ -53,6 +54,11 @@ def sync(*paths: Path) -> None:
                 os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def sync_together(paths: Iterable[Path]) -> None:
+    """Flush them all at once, so that the file system can share its waits among them."""
+    list(_flushing.map(sync, paths))
 
 
 class Flusher:

@@ -1,7 +1,6 @@
 """What is recorded of each round: its lines in metrics.jsonl and sites.jsonl."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -166,7 +165,7 @@ class HistoryFile:
             )
 
     def complete(self, blob: Blob, lines: Sequence[BaseModel]) -> Blob:
-        """Make the file these bytes and then these lines, and name what it then holds."""
+        """Make the file these bytes and then these lines, and name the result. Flushes nothing."""
         size = self._path.stat().st_size if self._path.exists() else 0
         if size < blob.size or self._hasher.blob() != blob:
             self.verify(blob)
@@ -177,8 +176,6 @@ class HistoryFile:
             if file.read(len(tail) + 1) != tail:
                 file.truncate(blob.size)
                 file.write(tail)
-                file.flush()
-            os.fsync(file.fileno())
         self._hasher.add(tail)
         return self._hasher.blob()
 

@@ -20,12 +20,15 @@ class RunStore:
     def __init__(self, folder: CoordinatorFolder) -> None:
         self.folder = folder
         self._rounds, self._sites = HistoryFile(folder.metrics), HistoryFile(folder.site_metrics)
+        self._flushed: dict[Path, Blob] = {}
+        """What each file that run.json names held when it was last flushed."""
 
     def path(self, blob: Blob) -> Path:
         return self.folder.checkpoints / blob.digest
 
     def put(self, pieces: Iterable[Bytes]) -> Blob:
-        return save(files.make_folder(self.folder.checkpoints), pieces)
+        """Store a blob. It is flushed when `record` first names it."""
+        return save(files.make_folder(self.folder.checkpoints), pieces, flush="later")
 
     def holds_a_run(self) -> bool:
         """Whether a run has begun. Raises if run.json is lost, so that no new run replaces it."""
@@ -85,8 +88,14 @@ class RunStore:
         self._sites.verify(state.metrics.history.sites)
 
     def record(self, state: RunState) -> None:
-        """Write run.json, and remove nothing."""
-        files.write_record(self.folder.progress, state)
+        """Flush the files that the state newly names, then write run.json. Removes nothing."""
+        folder, history = self.folder, state.metrics.history
+        named = {self.path(blob): blob for blob in state.blobs()}
+        named |= {folder.metrics: history.rounds, folder.site_metrics: history.sites}
+        new = [path for path, blob in named.items() if self._flushed.get(path) != blob]
+        files.sync_together(filter(Path.exists, [*new, folder.checkpoints]))
+        files.write_record(folder.progress, state)
+        self._flushed = named
 
     def commit(self, state: RunState, also_kept: Iterable[Blob] = ()) -> None:
         """Write run.json, then bring the other files into line with it."""

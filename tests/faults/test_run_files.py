@@ -4,6 +4,11 @@ import shutil
 
 import pytest
 
+from fedstride.common.storage import files
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.run.metrics import RoundLine
+from fedstride.coordinator.run.state import Checkpoint, ModelState, RunState
+from fedstride.coordinator.run.store import RunStore
 from tests.support.federation import Federation
 
 JOB = {"transport": {"compression": "int8"}, "algorithm": {"name": "fedacg"}}
@@ -90,3 +95,21 @@ def test_a_resume_logs_only_real_changes(fed):
     ]
     assert not any("round 1/" in line for line in lines)
     assert "from round" not in fed.simulate(same[2], "--set=local.lr=1").succeeds().stderr
+
+
+def test_run_json_names_no_file_that_is_not_on_the_disk(tmp_path, monkeypatch):
+    store, flushed = RunStore(CoordinatorFolder(tmp_path)), []
+    first, second = (Checkpoint(round=n, blob=store.put([bytes([n])])) for n in range(2))
+    model = ModelState(manifest=first.blob, frozen=first.blob, checkpoints=[first])
+    state = RunState(run="r", job={}, model=model)
+    store.record(state)
+    monkeypatch.setattr(files, "sync", lambda *paths: flushed.extend(x.name for x in paths))
+    model.checkpoints.append(second)
+    state.metrics.history.new_rounds.append(RoundLine(round=1))
+    store._complete_history(state)
+    store.record(state)
+    before = flushed[: flushed.index(".run.json.draft")]
+    assert set(before) == {second.blob.digest, "checkpoints", "metrics.jsonl"}
+    flushed.clear()
+    store.put([bytes([1])])  # which replaces a file that run.json names
+    assert flushed[0].startswith("draft-")

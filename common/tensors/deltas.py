@@ -6,7 +6,6 @@ does. What it holds stays, bit for bit; there is no move from it; and no update 
 """
 
 import math
-from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from fedstride.common.errors import SharedError
-from fedstride.common.storage.blobs import Bytes
+from fedstride.common.storage.blobs import Bytes, shared_map
 from fedstride.common.tensors.dtypes import Array, is_floating, narrow, widen
 from fedstride.common.tensors.packing import ITEM_SIZES, Packing, Span
 
@@ -91,8 +90,10 @@ def weighted_mean(span: Span, start: Path, weighted: Sequence[tuple[Path, float]
         scratch *= share
         back += scratch
     mean = np.subtract(before, back, out=back)
-    if (lost := ~np.isfinite(mean)).any():
-        mean[lost] = sum(span.values(path)[lost].astype("f8") * share for path, share in weighted)
+    if (is_finite := np.isfinite(mean)).all():
+        return narrow(mean, span.dtype)
+    lost = ~is_finite
+    mean[lost] = sum(span.values(path)[lost].astype("f8") * share for path, share in weighted)
     return narrow_beside_infinities(mean, span, start)
 
 
@@ -143,19 +144,19 @@ def find_unmoved(
 
     A block waits while its last tensor may yet differ in a later one.
     """
-    edges, moved = [*packing.offsets, packing.size], set()
-    waiting: deque[tuple[Span, Bytes | None, dict[int, slice]]] = deque()
+    edges = np.unique([*packing.offsets, packing.size])  # an empty tensor has none of its own
+    moved, before = np.zeros(len(edges) - 1, bool), np.frombuffer(shared_map(start), np.uint8)
+    waiting: deque[tuple[Span, Bytes | None, int, int]] = deque()
     for span, piece in zip(packing.blocks, mean, strict=True):
-        before, after = span.read(start), bytes(piece)
-        parts = {
-            index: slice(max(0, edges[index] - span.start), edges[index + 1] - span.start)
-            for index in range(bisect_right(edges, span.start) - 1, bisect_left(edges, span.stop))
-        }
-        moved |= {index for index, part in parts.items() if before[part] != after[part]}
-        waiting.append((span, None if before == after else piece, parts))  # so memory is bounded
-        while waiting and ((last := max(waiting[0][2])) in moved or edges[last + 1] <= span.stop):
-            ready, kept, parts = waiting.popleft()
-            unmoved = [part for index, part in parts.items() if index not in moved]
+        first, stop = map(int, edges.searchsorted([span.start + 1, span.stop]) - [1, 0])
+        differs = before[span.start : span.stop] != np.frombuffer(piece, np.uint8)
+        here = np.logical_or.reduceat(differs, (edges[first:stop] - span.start).clip(0))
+        moved[first:stop] |= here
+        waiting.append((span, piece if here.any() else None, first, stop))  # so memory is bounded
+        while waiting and (moved[(stop := waiting[0][3]) - 1] or edges[stop] <= span.stop):
+            ready, kept, first, _ = waiting.popleft()
+            bounds = (edges[first : stop + 1] - ready.start).clip(0)
+            unmoved = [slice(*bounds[i : i + 2]) for i in np.flatnonzero(~moved[first:stop])]
             yield ready, kept or ready.read(start), unmoved
 
 

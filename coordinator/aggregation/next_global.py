@@ -85,7 +85,8 @@ class GlobalUpdater:
         with users_code():
             algorithm.prepare(closing)
         with ExitStack() as stack:
-            kept = {name: stack.enter_context(drafting(folder)) for name in algorithm.keeps}
+            new_draft = partial(drafting, folder, flush="later")
+            kept = {name: stack.enter_context(new_draft()) for name in algorithm.keeps}
             earlier = {
                 name: stack.enter_context(store.path(blob).open("rb"))
                 for name, blob in previous.kept.items()
@@ -93,7 +94,7 @@ class GlobalUpdater:
             step = _AlgorithmStep(algorithm, closing, start, updates, earlier, kept)
             combines = type(algorithm).combine is not Algorithm.combine
             serves_other = self._averages or algorithm.looks_ahead
-            served = stack.enter_context(drafting(folder)) if serves_other else None
+            served = stack.enter_context(new_draft()) if serves_other else None
 
             def pieces() -> Iterator[Bytes]:
                 if not (served or combines):
@@ -131,7 +132,8 @@ class GlobalUpdater:
             return latest
         earlier, values = self._store.path(self._state.model.head.model), widen(latest, span.dtype)
         lag = (number - 1) / (number + AVERAGE_POWER)
-        average = values - lag * deltas.move_of(span, earlier, latest)
+        move = deltas.move_of(span, earlier, latest)
+        average = np.subtract(values, np.multiply(lag, move, out=move), out=move)
         return deltas.narrow_beside_infinities(average, span, earlier)
 
     def _save(self, pieces: Iterable[Bytes]) -> tuple[Blob, Delta | None, Blob | None]:
@@ -166,18 +168,22 @@ class _AlgorithmStep:
     @np.errstate(all="ignore")
     def apply(self, span: Span, piece: Bytes) -> Bytes:
         start, mean = span.values(self.start), widen(piece, span.dtype)
-        hide = partial(deltas.zero_at_infinities, start=start)
+        is_masked = not np.isfinite(start).all()
+        hide = partial(deltas.zero_at_infinities, start=start) if is_masked else np.asarray
         state = {name: self._state(name, start) for name in self.kept}
         updates = partial(self._single_updates, span, hide)
         block = Block(self.closing, hide(start), hide(mean), updates, state)
         with users_code():
-            following = np.asarray(self.algorithm.combine(block), start.dtype).reshape(start.shape)
+            if (following := self.algorithm.combine(block)) is not mean:  # it may be used again
+                following = np.array(following, start.dtype, order="C").reshape(start.shape)
         for name, draft in self.kept.items():
             draft.add(np.ascontiguousarray(block.kept[name], start.dtype).view(np.uint8).data)
         if not np.isfinite(widen(narrow(following, span.dtype), span.dtype)).all():
             raise Diverged("the algorithm's next global is not finite")
-        # What did not move keeps its bits, since -0.0 + 0 is 0.0.
-        following = np.where(following == start, start, following)
+        if (following == 0).any():  # what did not move keeps its bits, since -0.0 + 0 is 0.0
+            following = np.where(following == start, start, following)
+        if not is_masked:
+            return narrow(following, span.dtype)
         following = np.where(np.isfinite(start), following, mean)
         return deltas.narrow_beside_infinities(following, span, self.start)
 

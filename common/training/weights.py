@@ -62,7 +62,7 @@ class Weights:
     def trainable(self) -> list[nn.Parameter]:
         """The parameters that the job may train, in the model's order, even if frozen for now."""
         fixed = {id(self[name]) for spec in self.manifest.frozen.tensors for name in spec.names}
-        return [each for each in self.model.parameters() if id(each) not in fixed]
+        return [each for each in parameters_of(self.model) if id(each) not in fixed]
 
     def pack(self, packing: Packing) -> Iterator[Bytes]:
         """Each tensor's bytes, with no copy of a parameter that is contiguous and on the CPU."""
@@ -113,6 +113,15 @@ class Weights:
                 for spec in packing.tensors
             ]
         return self._memory[packing]
+
+
+def parameters_of(model: nn.Module) -> list[nn.Parameter]:
+    """`model.parameters()`, without the hashing in Python that takes most of its time."""
+    kind, plain = type(model), nn.Module
+    if (kind.parameters, kind.named_parameters) != (plain.parameters, plain.named_parameters):
+        return list(model.parameters())
+    found = (each for module in model.modules() for each in module._parameters.values())
+    return list({id(each): each for each in found if each is not None}.values())
 
 
 def move(model: nn.Module, device: torch.device) -> nn.Module:

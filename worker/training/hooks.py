@@ -17,7 +17,14 @@ from fedstride.common.storage.blobs import Bytes, map_file
 from fedstride.common.tensors.manifest import Manifest
 from fedstride.common.tensors.sums import NO_SUMS, Sums
 from fedstride.common.training.loading import seed_everything
-from fedstride.common.training.weights import Weights, as_bytes, is_masked, unpack, widened
+from fedstride.common.training.weights import (
+    Weights,
+    as_bytes,
+    is_masked,
+    parameters_of,
+    unpack,
+    widened,
+)
 from fedstride.proto import federation_pb2 as pb
 
 type Check = Callable[[], None]
@@ -150,7 +157,7 @@ class AlgorithmHooks:
                 for spec in self._sums
             },
         )
-        self._watched = list(self._weights.model.parameters())
+        self._watched = parameters_of(self._weights.model)
         self._flags: list[bool] = []
         self._follow_freezing()
         self.corrects = type(self._algorithm).before_step is not Algorithm.before_step
@@ -218,8 +225,9 @@ class AlgorithmHooks:
                 )
         self._local.frozen = frozenset(
             index
-            for index, names in enumerate(self._ties)
-            if not any(weights[name].requires_grad for name in names)
+            for index, parameter in enumerate(self._local.parameters)
+            if not parameter.requires_grad
+            and not any(weights[name].requires_grad for name in self._ties[index])
         )
 
     def _not_finite(self) -> set[str]:
@@ -230,4 +238,5 @@ class AlgorithmHooks:
             return None
         moving = self._weights.manifest.moving
         tensors = unpack(moving if which in ("start", "anchor") else moving.wide, map_file(path))
-        return [tensors[name].to(self._weights[name].device) for name in self._names]
+        pairs = ((tensors[name], self._weights[name]) for name in self._names)
+        return [tensor if own.is_cpu else tensor.to(own.device) for tensor, own in pairs]

@@ -19,7 +19,7 @@ from fedstride.common.training.built_in import scores_of
 from fedstride.common.training.evaluation import evaluate
 from fedstride.common.training.loading import seed_everything
 from fedstride.common.training.task import Task, overrides
-from fedstride.common.training.weights import Weights
+from fedstride.common.training.weights import Weights, parameters_of
 from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.hooks import AlgorithmHooks, Check, Inputs
 from fedstride.worker.training.losses import Losses
@@ -144,7 +144,8 @@ class Trainer(LocalTrainer):
             if local.is_scheduled:
                 data = Schedule(local, self._rounds, number, steps).applied(optimizer, data)
             losses = self._take_steps(optimizer, data, inputs, hooks)
-        self._model.zero_grad()
+        for parameter in parameters_of(self._model):
+            parameter.grad = None
         self._state["optimizer"] = kept.pack() if kept else []
         self._state["position"] = [self.cursor.position()] if self.cursor else []
         return losses

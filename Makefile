@@ -14,7 +14,7 @@ BENCHMARKS := $(addprefix bench-,audit fashion joining masks page privacy race r
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick gpu-test lint proto check-proto check-wheel chaos soak
-.PHONY: bench bench-peers $(BENCHMARKS) bench-lora convergence
+.PHONY: bench bench-peers $(BENCHMARKS) bench-race-tuning bench-lora convergence
 
 demo: $(RUNTIME)
 	$(BIN)/fedstride demo
@@ -53,6 +53,9 @@ bench:
 
 $(BENCHMARKS): $(READY)
 	$(BENCH) benchmarks.$(@:bench-%=%) $(ARGS)
+
+bench-race-tuning: $(READY)
+	$(BENCH) benchmarks.race_tuning
 
 # Outside that namespace, since it downloads its model.
 bench-lora: $(READY)

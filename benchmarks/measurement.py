@@ -18,6 +18,7 @@ class Measurement:
     first_round_seconds: float  # from the first command to the end of round 1
     coordinator_peak_mb: float
     worker_peak_mb: float  # the largest worker's
+    coordinator_later_mb: float = 0  # its peak without the processes that ended before round 1 did
 
     @classmethod
     def of_run(

@@ -1,18 +1,19 @@
 """Time and bytes to the same accuracy, against Flower: `python -m benchmarks.race [LINK...]`."""
 
+import argparse
 import shutil
-import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from statistics import median
 
 from benchmarks import environments
 from benchmarks.contenders import fedstride
 from benchmarks.environments import DEFAULT_FOLDER
-from benchmarks.fashion import EXAMPLE, OURS, SEEDS, rounds_to_target, settings, tuned_rate
+from benchmarks.fashion import EXAMPLE, SEEDS, rounds_to_target, settings
 from benchmarks.processes import Run, free_port
+from benchmarks.race_tuning import Trial, history_of, tuned
 from benchmarks.report import table
 from tests.support.proxy import Proxy
 
@@ -21,7 +22,7 @@ SITES = 10
 LINKS = {"loopback": (0, SEEDS), "one-link": (1, SEEDS[:1]), "link-each": (SITES, SEEDS[:1])}
 
 
-def start_flower(run: Run, port: int, ports: list[int], seed: int) -> None:
+def start_flower(best: Trial, run: Run, port: int, ports: list[int], seed: int) -> None:
     program = (
         environments.python("flower", DEFAULT_FOLDER),
         "-m",
@@ -29,14 +30,13 @@ def start_flower(run: Run, port: int, ports: list[int], seed: int) -> None:
     )
     (run.folder / "port").write_text(str(port))
     for role, address in [("coordinator", port), *enumerate(ports)]:
-        run.start(f"flower-{role}", *program, role, address, tuned_rate("fedavg"), seed)
+        run.start(f"flower-{role}", *program, role, address, best.lr, seed)
 
 
-def start_fedstride(run: Run, port: int, ports: list[int], seed: int, compression: str) -> None:
+def start_fedstride(best: Trial, run: Run, port: int, ports: list[int], seed: int) -> None:
     for name in ("job.toml", "task.py"):
         shutil.copy(EXAMPLE / name, run.folder)
-    keys = {"local__lr": tuned_rate(OURS), "transport__compression": compression}
-    keys["algorithm__name"] = OURS
+    keys = {"local__lr": best.lr, "transport__compression": best.compression}
     fedstride.start_coordinator(run, port, *settings(rounds=1000, seed=seed, **keys))
     for index, each in enumerate(ports):
         fedstride.start_worker(run, index, "task.py:Fashion", "--coordinator", f"127.0.0.1:{each}")
@@ -53,8 +53,7 @@ def race(start: Callable[[Run, int, list[int], int], None], links: int, seed: in
         start(run, port, [proxies[i % links].port if links else port for i in range(SITES)], seed)
 
         def has_arrived() -> bool:
-            with suppress(FileNotFoundError, ValueError):  # no line yet, or half of one
-                history[:] = fedstride.lines(run)
+            history[:] = history_of(run) or history
             if history and not first:
                 first.append(time.time())
             return rounds_to_target(history) <= len(history)
@@ -65,21 +64,25 @@ def race(start: Callable[[Run, int, list[int], int], None], links: int, seed: in
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("links", nargs="*", choices=LINKS)
+    parser.add_argument("--seeds", type=int, choices=range(1, len(SEEDS) + 1), help="how many")
+    arguments = parser.parse_args()
     environments.require_peers(["flower"], DEFAULT_FOLDER)
-    for name in ("fedavg", OURS):
-        tuned_rate(name)  # now, and not on anyone's clock
-    for link in sys.argv[1:] or LINKS:
+    best = tuned()
+    for link in arguments.links or LINKS:
         links, seeds = LINKS[link]
-        compression = "int4" if links else "none"
-        starters = start_flower, partial(start_fedstride, compression=compression)
+        seeds = SEEDS[: arguments.seeds or len(seeds)]
+        flower, own = best["flower"], best["links" if links else "loopback"]
+        starters = partial(start_flower, flower), partial(start_fedstride, own)
         runs = [[race(start, links, seed) for start in starters] for seed in seeds]
         theirs, ours = (
             [float(median(m)) for m in zip(*side, strict=True)] for side in zip(*runs, strict=True)
         )
         ratios = [f"{a / b:.1f}x" if b else "" for a, b in zip(theirs, ours, strict=True)]
         rows = [
-            ["Flower, FedAvg", *theirs],
-            [f"fedstride, {compression}", *ours],
+            [f"Flower, FedAvg at {flower.lr}", *theirs],
+            [f"fedstride at {own.lr}, {own.compression}", *ours],
             ["Ratio", *ratios],
         ]
         print(

@@ -11,6 +11,7 @@ MEASURES: dict[str, Callable[[Measurement], list[float]]] = {
     "Seconds a round": lambda run: run.round_seconds,
     "Seconds to the end of round 1": lambda run: [run.first_round_seconds],
     "Coordinator's peak MB": lambda run: [run.coordinator_peak_mb],
+    "The same after round 1": lambda run: [run.coordinator_later_mb],
     "Largest worker's peak MB": lambda run: [run.worker_peak_mb],
 }
 

@@ -24,11 +24,12 @@ def main() -> None:
         shape, work = CASES[name]
         ours = fedstride.measure(work, DEFAULT_FOLDER, shape=shape)
         seconds = median(ours.round_seconds)
-        bare = median(floor.measure(work, DEFAULT_FOLDER, durable=True).round_seconds)
-        memory = ours.coordinator_peak_mb, ours.worker_peak_mb
-        rows.append([name, work.name, seconds, bare, f"{seconds / bare:.2f}x", *memory])
-    titles = "Model", "Work", "Seconds", "Durable floor", "Ratio", "Coordinator MB", "Worker MB"
-    print(table(titles, rows))
+        floors = (floor.measure(work, DEFAULT_FOLDER, durable=each) for each in (True, False))
+        ratios = [f"{seconds / median(each.round_seconds):.2f}x" for each in floors]
+        memory = ours.coordinator_later_mb, ours.worker_peak_mb
+        rows.append([name, work.name, seconds, *ratios, *memory])
+    titles = "Model", "Work", "Seconds", "Over the durable floor", "Over the transfer alone"
+    print(table([*titles, "Coordinator MB", "Worker MB"], rows))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,11 @@ def measure(
         else:
             coordinator = start_coordinator(run, free_port(), *more)
             workers = [start_worker(run, index, TASK) for index in range(work.workers)]
+        metrics = run.folder / "state/metrics.jsonl"
+        run.wait_until(lambda: metrics.exists() and metrics.stat().st_size > 0)
+        at_start, coordinator.peak_mb = coordinator.peak_mb, 0
         run.wait_until(coordinator.has_finished)
+        later, coordinator.peak_mb = coordinator.peak_mb, max(at_start, coordinator.peak_mb)
         if any(len(line["workers"]) != work.workers for line in lines(run)):
             raise ValueError("a round went on without one of the workers")
         check(
@@ -50,7 +54,9 @@ def measure(
             1e-2 if shape == "bf16" else relative_error,
         )
         measured = Measurement.of_run(work, run.started, round_ends(run), coordinator, workers)
-        return replace(measured, coordinator_peak_mb=0, worker_peak_mb=0) if together else measured
+        if together:
+            return replace(measured, coordinator_peak_mb=0, worker_peak_mb=0)
+        return replace(measured, coordinator_later_mb=later)
 
 
 def write_job(run: Run, work: Work, shape: str = "") -> None:

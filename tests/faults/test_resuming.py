@@ -61,7 +61,7 @@ def test_the_best_and_the_latest_checkpoints_are_kept(fed):
         "ScoredBowl", 12, 1, local=local, algorithm=STRIDE | {"momentum": 0.95}
     ).run().succeeds()
     assert best < 8 and fed.status().checkpoints == [best, 8, 9, 10, 11, 12]
-    assert len(list((fed.state / "checkpoints").iterdir())) == 6 + 1  # and the frozen tensors
+    assert len(list((fed.state / "checkpoints").iterdir())) == 6 + 2  # frozen tensors and source
     fed.admin("export", "best", "--out", "best.safetensors").succeeds()
     assert load_file(fed.folder / "best.safetensors")["w"].tolist() == pytest.approx(expected[best])
     fed.admin("rollback", 1).fails("no checkpoint of round 1", "8, 9, 10, 11, 12")

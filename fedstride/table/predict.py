@@ -16,14 +16,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from fedstride.common.errors import FedstrideError
+from fedstride.common.logs import log
 from fedstride.common.storage import files
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.status import stale_model
+from fedstride.table.exact.model import Regression
 from fedstride.table.examples import encode
 from fedstride.table.reading.numbers import is_number, to_number
 from fedstride.table.reading.rows import Rows, read_rows
 from fedstride.table.reading.spelling import tidy
-from fedstride.table.schema import Schema
+from fedstride.table.site_table import corrected_column
 from fedstride.table.task import Network, label_scale, stored_schema
 
 _BATCH = 4096
@@ -35,11 +37,14 @@ _XLSX_ROWS, _XLSX_COLUMNS, _XLSX_TEXT = 1_048_576, 16_384, 32_767
 
 def predict(model: Path, path: Path) -> tuple[Rows, pd.DataFrame]:
     """The file's rows, and the new columns for those that hold data, by row number."""
-    schema, network = _load(model)
-    headers = []
-    if schema.header:  # a new file may well lack the label
-        headers = [schema.header, [name for name in schema.header if name != schema.label]]
-    rows = read_rows(path, list(schema.features), *headers)
+    tensors = _load(model)
+    if regression := Regression.stored_in(tensors):
+        return _by_regression(regression, path)
+    if not (schema := stored_schema(tensors)):
+        raise FedstrideError(f"{model} was not trained by the task fedstride.table:Table.")
+    network = Network(schema).eval()
+    network.load_state_dict(tensors)
+    rows = _read(path, list(schema.features), schema.header, [schema.label])
     inputs = torch.from_numpy(encode(rows, schema))
     with torch.inference_mode():
         outputs = torch.cat([network(batch) for batch in inputs.split(_BATCH)]).double()
@@ -56,7 +61,25 @@ def predict(model: Path, path: Path) -> tuple[Rows, pd.DataFrame]:
     return rows, pd.DataFrame(columns, index=rows.data.index)
 
 
-def _load(path: Path) -> tuple[Schema, Network]:
+def _by_regression(regression: Regression, path: Path) -> tuple[Rows, pd.DataFrame]:
+    design, reading = regression.design, regression.reading
+    names = [each.name for each in design.predictors]
+    rows = _read(path, names, reading.header, [each.name for each in design.outcomes])
+    typed = [corrected_column(rows, name, reading.correction(name)) for name in names]
+    columns = pd.DataFrame(regression.predictions(typed), index=rows.data.index)
+    if blank := int(columns.iloc[:, -1].isna().sum()):
+        cause = "for a gap, or a category that the model lacks"
+        log.warning("%d of %d rows get no prediction, %s", blank, len(rows), cause)
+    return rows, columns
+
+
+def _read(path: Path, wanted: list[str], header: list[str] | None, outcomes: list[str]) -> Rows:
+    """A new file with no header row may well lack the `outcomes`."""
+    headers = [header, [name for name in header if name not in outcomes]] if header else []
+    return read_rows(path, wanted, *headers)
+
+
+def _load(path: Path) -> dict[str, torch.Tensor]:
     if path.is_dir():
         if not (path / "model.safetensors").exists():
             raise FedstrideError(
@@ -66,16 +89,11 @@ def _load(path: Path) -> tuple[Schema, Network]:
             raise FedstrideError(f"{stale} Or name that file itself.")
         path /= "model.safetensors"
     try:
-        tensors = load(path.read_bytes())
+        return load(path.read_bytes())
     except SafetensorError:
         raise FedstrideError(
             f"{path} is not a model. Name a run's state folder, or its model.safetensors."
         ) from None
-    if not (schema := stored_schema(tensors)):
-        raise FedstrideError(f"{path} was not trained by the task fedstride.table:Table.")
-    network = Network(schema)
-    network.load_state_dict(tensors)
-    return schema, network.eval()
 
 
 def write(rows: Rows, predictions: pd.DataFrame, out: Path | None) -> None:

@@ -15,7 +15,7 @@ from fedstride.common.seeds import derive
 from fedstride.common.site import Site
 from fedstride.common.storage.blobs import Bytes
 from fedstride.common.training.batches import Batches
-from fedstride.common.training.built_in import scores_of
+from fedstride.common.training.built_in import BuiltInTask, scores_of
 from fedstride.common.training.evaluation import evaluate
 from fedstride.common.training.loading import seed_everything
 from fedstride.common.training.task import Task, overrides
@@ -65,7 +65,8 @@ class Trainer(LocalTrainer):
         """The place in the data, where each round would otherwise repeat the first batches."""
         if recipe.local.steps and not self._train.is_shuffled:
             self.cursor = Cursor(self._train, derive(recipe.seed, "stream", site.index))
-        if rounds and not (self._train.examples and len(self._train)):
+        is_fitted = isinstance(task, BuiltInTask) and task.fitted
+        if rounds and not (is_fitted or (self._train.examples and len(self._train))):
             log.warning("%s has no batch of training data, so it adds nothing", site.name)
 
     @property

@@ -14,6 +14,7 @@ from fedstride.report.reading import Cost, Run
 
 MOST_SHOWN = 16
 _SOURCES = ["holdout", "test", "train", "privacy"]
+_TRAINING = ["local", "algorithm", "transport", "stop"]
 _ACRONYMS = ["auroc", "auc", "auprc", "ap", "roc", "pr", "f1", "ppv", "tpr", "tnr", "ece"]
 _SPELLINGS = {name: name.upper() for name in (*_ACRONYMS, "rmse", "mse", "mae")}
 _SPELLINGS |= {"r2": "R²", "iou": "IoU", "dice": "Dice", "brier": "Brier"}
@@ -108,7 +109,7 @@ def _is_percent(key: Key, runs: Iterable[Run]) -> bool:
 
 def settings(runs: Sequence[Run]) -> tuple[dict[str, list[str]], dict[str, str]]:
     """The settings that differ, with each run's value, and those that are shared."""
-    jobs = [dict(_flattened(run.job)) for run in runs]
+    jobs = [dict(_flattened(_in_effect(run))) for run in runs]
     differing, shared = {}, {}
     for key in dict.fromkeys(key for job in jobs for key in job):
         values = {job.get(key) for job in jobs if job}  # a run that never began has no say
@@ -132,10 +133,19 @@ def cost_to_reach(metric: Metric, runs: Sequence[Run]) -> tuple[float, list[Cost
     ]
 
 
+def _in_effect(run: Run) -> dict[str, Any]:
+    """The job, without the tables on training if it only describes or fits exactly."""
+    is_untrained = run.fit or (run.description and not (run.job.get("rounds") or run.published))
+    return {key: each for key, each in run.job.items() if not (is_untrained and key in _TRAINING)}
+
+
 def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in table.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
+        elif key == "categories" and prefix.startswith("options.columns.") and value:
+            # A sample's categories may be rarer than a site's floor allows.
+            yield prefix + key, f"{len(value)} listed" if isinstance(value, list) else "listed"
         elif value is not None:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             yield prefix + key, text

@@ -9,11 +9,12 @@ import jinja2
 from fedstride.common import logs
 from fedstride.common.errors import FedstrideError
 from fedstride.common.storage import files
-from fedstride.report import charts, comparison, curves, fairness, results, site_results
+from fedstride.report import charts, comparison, curves, fairness, regression, results, site_results
 from fedstride.report.attendance import Mark
 from fedstride.report.comparison import MOST_SHOWN, metrics_of
 from fedstride.report.confusion import Confusion
 from fedstride.report.reading import Run, read_runs
+from fedstride.report.table_one import table_one
 
 
 def write_report(folders: Sequence[Path], out: Path, metric: str | None = None) -> None:
@@ -78,7 +79,8 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.globals.update(Mark=Mark, MOST_SITES=fairness.MOST_SITES, zip=zip)
 _TEMPLATES.globals.update(figures=curves.figures, UNIT=charts.value_axis([0, 1], is_percent=False))
-_TEMPLATES.globals.update(Confusion=Confusion)
+_TEMPLATES.globals.update(Confusion=Confusion, table_one=table_one)
+_TEMPLATES.globals.update(forest=regression.forest, survival=regression.survival)
 _TEMPLATES.globals.update(site_table=site_results.site_table, cross_table=site_results.cross_table)
 _TEMPLATES.filters.update(duration=charts.duration, size=charts.size, listing=logs.listing)
 _TEMPLATES.filters.update(counted=_counted, number="{:,}".format)

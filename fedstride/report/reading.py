@@ -6,6 +6,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel, ValidationError
+
+from fedstride.common.analysis.description import Description
+from fedstride.common.errors import FedstrideError
 from fedstride.common.scoring.names import canonical
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.metrics import (
@@ -20,6 +24,7 @@ from fedstride.coordinator.run.migration import read_state
 from fedstride.coordinator.run.state import Checkpoint, RunState
 from fedstride.coordinator.status import read_status
 from fedstride.report.attendance import Attendance
+from fedstride.table.exact.results import Results
 
 _DATA = ["test", "holdout"]
 
@@ -53,6 +58,8 @@ class Run:
         self.published: FinalScores | None = None
         """The scores of model.safetensors, unless the run has gone on since."""
         self.epsilons: tuple[float | None, float | None] = None, None
+        self.description = _read_result(state.description, Description)
+        self.fit = _read_result(state.fit_results[1], Results)
         self._best: Checkpoint | None = None
         finished = 0
         if state.progress.exists() or state.metrics.exists():
@@ -146,6 +153,15 @@ class Run:
         for name, (test, number, examples) in tested.items():
             for metric, value in test.items():
                 self.site_scores["test", metric][name] = Score(value, number, examples)
+
+
+def _read_result[Content: BaseModel](path: Path, kind: type[Content]) -> Content | None:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError:
+        raise FedstrideError(f"{path} is damaged. Restore it, or remove it.") from None
 
 
 def _pooled_names(job: dict[str, Any], published: FinalScores | None) -> list[str]:

@@ -7,6 +7,7 @@ from playwright.sync_api import sync_playwright
 
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.report.page import write_report
+from tests.support import exact
 from tests.support.records import record
 from tests.support.studies import study
 
@@ -200,3 +201,30 @@ def test_a_study_of_many_classes_and_odd_names_fits_a_phone(show, tmp_path):
     assert rows(page.locator(".mistakes"))[1] == "99 taken for 7 99 91.7%"
     boxes = "[document.documentElement, ...document.querySelectorAll('.card, .scroll')]"
     assert page.evaluate(f"{boxes}.every(box => box.scrollWidth <= box.clientWidth)")
+
+
+def test_an_exact_model_and_its_data_fit_a_phone(show, tmp_path):
+    table = exact.patients().rename(columns={"age": MARKUP})
+    table.loc[table.site == 0, MARKUP] *= 12
+    table["seen"] = [f"2020-03-{day % 21 + 1:02}" for day in table.index]
+    table.loc[[0, 1, 2, *range(300, 312)], "stage"] = "IV"
+    table.loc[[3, 4], "stage"] = "Secret"
+    sample = {"columns": {"stage": {"categories": ["I", "Secret"]}}}
+    state = record(tmp_path / "run", [], options=sample, local={"lr": 0.1})
+    options = {"use": [MARKUP, "stage", "seen"], "corrections": {MARKUP: {"differs": True}}}
+    results, _ = exact.fit(state.path, table, "cox", **options)
+    page = show(state, width=375)
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+    assert f"{results['c_index']:.3f} C-index" in words(page.locator("#analysis"))
+    assert page.locator(".forest .dot").count() == 5 and page.locator(".survival g").count() == 4
+    assert words(page.locator(".table-one tr", has_text="IV").first) == (
+        "IV ≥ 12 (2.9%) withheld 0 (0.0%) 12 (5.7%)"
+    )
+    assert "median [IQR] 2020-03-11 [2020-03-06 to 2020-03-16]" in words(page.locator("#data"))
+    assert f"{MARKUP} at site-0: it is" in words(page.locator(".flags"))
+    assert "Secret" not in page.content() and "local.lr" not in page.content()
+
+    state.fit_results[1].unlink()
+    text = words(show(state).locator("main"))
+    assert text.startswith("Description of the data done 420 rows 5 columns 3 sites")
+    assert "No round" not in text

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, Field
 
 from fedstride.common.analysis.columns import (
     BARS,
@@ -19,7 +18,8 @@ from fedstride.common.analysis.columns import (
     Grid,
     Keys,
 )
-from fedstride.common.analysis.flags import Flag, Statistics, find_flags
+from fedstride.common.analysis.flags import Description as Description
+from fedstride.common.analysis.flags import Statistics, find_flags
 from fedstride.common.analysis.questions import Asking, Question
 from fedstride.common.analysis.union import ask_union
 from fedstride.common.errors import FedstrideError
@@ -29,17 +29,6 @@ QUANTILES = 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99
 _AT_ONCE = 150  # columns in a question, so that an answer fits a message
 _POOLED = None
 _REACH = 8  # so that the bins span 1,490 times their scale on either side
-
-
-class Description(BaseModel):
-    """The content of description.json. Under masks, it has no `sites`."""
-
-    pooled: dict[str, Statistics] = {}
-    sites: dict[str, dict[str, Statistics]] = {}
-    label: str | None = None
-    flags: list[Flag] = []
-    left_out: list[str] = Field([], exclude=True)
-    """The columns of which a site has sent only the name."""
 
 
 def describe(keys: Keys, label: str | None) -> Asking[Description]:

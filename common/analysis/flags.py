@@ -1,11 +1,11 @@
-"""A column's statistics, and what in them calls for a second look."""
+"""The columns' statistics, and what in them calls for a second look. It needs no NumPy."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from statistics import median
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 _GAPS = 0.3  # by which a site's share of gaps may differ from the median site's
 _SPREADS = 3  # typical deviations, by which its mean may
@@ -43,6 +43,17 @@ class Flag(BaseModel):
     site: str | None = None
     kind: Literal["units", "codes", "gaps", "label"]
     text: str
+
+
+class Description(BaseModel):
+    """The content of description.json. Under masks, it has no `sites`."""
+
+    pooled: dict[str, Statistics] = {}
+    sites: dict[str, dict[str, Statistics]] = {}
+    label: str | None = None
+    flags: list[Flag] = []
+    left_out: list[str] = Field([], exclude=True)
+    """The columns of which a site has sent only the name."""
 
 
 def find_flags(

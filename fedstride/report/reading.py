@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from fedstride.common.analysis.description import Description
+from fedstride.common.analysis.flags import Description
 from fedstride.common.errors import FedstrideError
 from fedstride.common.scoring.names import canonical
 from fedstride.coordinator.folder import CoordinatorFolder

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from fedstride.report.charts import Axis, cost_axis, value_axis
 from fedstride.report.results import Estimate
-from fedstride.table.exact.results import RATIOS, Results
-from fedstride.table.exact.survival import Curve
+from fedstride.table.exact.results import RATIOS, Curve, Results
 
 MOST_CURVES = 7  # of sites, each in a colour of its own
 _WIDEST = 4  # powers of ten on either side of a ratio of 1

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import NamedTuple
 
-from fedstride.common.analysis.description import Description
-from fedstride.common.analysis.flags import Statistics
+from fedstride.common.analysis.flags import Description, Statistics
 
 MOST_SITES, MOST_COLUMNS, MOST_CATEGORIES = 12, 200, 12
 _FEW_VALUES = 5  # whole numbers, which are shown as categories

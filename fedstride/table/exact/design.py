@@ -1,14 +1,12 @@
 """A regression's terms, and the design matrix that they make of a table's columns."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel
 
 from fedstride.common.tensors.dtypes import Array
-
-type Family = Literal["linear", "logistic", "poisson", "cox"]
+from fedstride.table.exact.results import Family
 
 INTERCEPT, OTHER = "Intercept", "(other)"
 DAYS_A_YEAR = 365.25

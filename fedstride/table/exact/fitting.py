@@ -42,7 +42,7 @@ def fit(description: Description, options: Options, most_rounds: int) -> Asking[
     units = design.own_units()
     estimates = units @ point.coefficients
     estimates[0] += label.centre
-    covariance = variance * units @ np.linalg.solve(point.information, units.T)
+    errors = np.sqrt(variance * (units @ np.linalg.solve(point.information, units.T)).diagonal())
     # A line passes through the means, so this is the sum of squares that it explains.
     explained = point.coefficients @ point.information @ point.coefficients - labels**2 / rows
     results = Results(
@@ -59,7 +59,7 @@ def fit(description: Description, options: Options, most_rounds: int) -> Asking[
         r2=explained / (explained + squares) if is_linear and explained + squares else None,
         reference_levels={each.name: each.levels[0] for each in design.predictors if each.levels},
         left_out=left_out,
-        coefficients=list(wald(design.terms, estimates, covariance, degrees)),
+        coefficients=list(wald(design.terms, estimates.tolist(), errors.tolist(), degrees)),
     )
     if design.time:
         results.time = design.time.name

@@ -5,14 +5,13 @@ import io
 import math
 import sys
 from collections.abc import Iterator
+from typing import Literal
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from fedstride.common.tensors.dtypes import Array
-from fedstride.table.exact.design import Family
 from fedstride.table.exact.distributions import critical, two_sided
-from fedstride.table.exact.survival import Curve
+
+type Family = Literal["linear", "logistic", "poisson", "cox"]
 
 RATIOS = {"logistic": "odds_ratio", "poisson": "rate_ratio", "cox": "hazard_ratio"}
 _LARGEST_LOG = math.log(sys.float_info.max)
@@ -32,6 +31,17 @@ class Coefficient(BaseModel):
     def ratios(self) -> list[float]:
         ends = self.estimate, self.low, self.high
         return [math.exp(each) if each < _LARGEST_LOG else math.inf for each in ends]
+
+
+class Curve(BaseModel):
+    """An entry for each bin, by its end. `low` and `high` bound a log-log 95% interval."""
+
+    times: list[float]
+    at_risk: list[int]
+    events: list[int]
+    survival: list[float]
+    low: list[float]
+    high: list[float]
 
 
 class Results(BaseModel):
@@ -76,11 +86,11 @@ class Results(BaseModel):
 
 
 def wald(
-    terms: list[str], estimates: Array, covariance: Array, degrees: float
+    terms: list[str], estimates: list[float], errors: list[float], degrees: float
 ) -> Iterator[Coefficient]:
     """Each term's interval and test, by Student's t or, with infinite degrees, the normal law."""
-    width, errors = critical(degrees), np.sqrt(covariance.diagonal()).tolist()
-    for term, value, error in zip(terms, estimates.tolist(), errors, strict=True):
+    width = critical(degrees)
+    for term, value, error in zip(terms, estimates, errors, strict=True):
         low, high = value - width * error, value + width * error
         p = two_sided(value / error, degrees) if error else float(not value)
         yield Coefficient(term=term, estimate=value, std_error=error, low=low, high=high, p=p)

@@ -5,24 +5,13 @@ from itertools import pairwise
 from statistics import NormalDist
 
 import numpy as np
-from pydantic import BaseModel
 
 from fedstride.common.analysis.questions import Sums
 from fedstride.common.tensors.dtypes import Array
 from fedstride.table.exact.likelihood import Cases
+from fedstride.table.exact.results import Curve
 
 _MOST_BINS = 100
-
-
-class Curve(BaseModel):
-    """An entry for each bin, by its end. `low` and `high` bound a log-log 95% interval."""
-
-    times: list[float]
-    at_risk: list[int]
-    events: list[int]
-    survival: list[float]
-    low: list[float]
-    high: list[float]
 
 
 def concordance(cases: Cases, risks: Array) -> Array:

@@ -8,7 +8,8 @@ from fedstride.common.errors import FedstrideError
 from fedstride.common.logs import listing
 from fedstride.common.tensors.dtypes import Array
 from fedstride.table import described
-from fedstride.table.exact.design import OTHER, Design, Family, Variable
+from fedstride.table.exact.design import OTHER, Design, Variable
+from fedstride.table.exact.results import Family
 from fedstride.table.options import Options
 from fedstride.table.reading.spelling import tidy
 

@@ -80,4 +80,5 @@ mlflow = option(
     callback=_tracking_uri,
     help="Log runs to this MLflow tracking URI, or local folder.",
 )
+prometheus = address("--prometheus", help="Serve Prometheus metrics here, over plain HTTP.")
 json_logs = partial(option, "--json-logs", is_flag=True, help="Log one JSON object a line.")

@@ -10,6 +10,7 @@ import click
 
 from fedstride.cli import options, serving
 from fedstride.common.logs import log
+from fedstride.common.transport.address import Address
 
 if TYPE_CHECKING:
     from fedstride.coordinator.folder import CoordinatorFolder
@@ -23,21 +24,35 @@ if TYPE_CHECKING:
 @options.threads
 @options.tensorboard
 @options.mlflow
-def serve(state: CoordinatorFolder, tensorboard: bool, mlflow: str | None, **given: Any) -> None:
+@options.prometheus
+def serve(
+    state: CoordinatorFolder,
+    tensorboard: bool,
+    mlflow: str | None,
+    prometheus: Address | None,
+    **given: Any,
+) -> None:
     """Stay up, and run the jobs that are submitted."""
     from fedstride.coordinator.server import serve_queue
+    from fedstride.coordinator.standing.queue import Queue
     from fedstride.monitor.mlflow_process import exporting
+    from fedstride.monitor.prometheus import QueueFigures
+    from fedstride.monitor.prometheus import serving as serving_figures
     from fedstride.monitor.watching import Monitors, watching
+
+    host, figures = serving.host_of(state, **given), QueueFigures(Queue.create(state))
 
     @contextmanager
     def monitors(run: CoordinatorFolder) -> Iterator[Watch]:
         with (
             exporting(run, mlflow) if mlflow else nullcontext() as export,
-            watching(run, Monitors(tensorboard, mlflow=export, is_live=False)) as watch,
+            figures.of_job(run.path.name) if prometheus else nullcontext() as own,
+            watching(run, Monitors(tensorboard, own, export, is_live=False)) as watch,
         ):
             yield watch
 
-    serve_queue(state, serving.host_of(state, **given), monitors)
+    with serving_figures(prometheus, figures) if prometheus else nullcontext():
+        serve_queue(state, host, monitors)
 
 
 @click.command()

@@ -23,7 +23,7 @@ def _training(train: Callable[..., None]) -> click.Command:
     @options.threads
     @options.tensorboard
     @options.mlflow
-    @options.address("--prometheus", help="Serve Prometheus metrics here, over plain HTTP.")
+    @options.prometheus
     @wraps(train)
     def command(**keys: Any) -> None:
         from fedstride.common.job.reading import read_job

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -26,13 +26,17 @@ from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.metrics import HistoryReader, Line
 from fedstride.coordinator.status import JobStatus, Status, WorkerStatus, read_status
 
+if TYPE_CHECKING:
+    from fedstride.monitor.prometheus import Figures
+
 _LIVE_WORKERS = 12
 _INTERVAL = 0.5  # seconds between looks, under `status --watch`
 
 
 class Monitors(NamedTuple):
     tensorboard: bool = False
-    prometheus: Address | None = None
+    prometheus: Address | Figures | None = None
+    """Where to serve the run's figures, or those that are served already."""
     mlflow: Callable[[Status], None] | None = None
     """What `mlflow_process.exporting` yields."""
     is_live: bool = True
@@ -59,10 +63,12 @@ def watching(state: CoordinatorFolder, monitors: Monitors) -> Iterator[Callable[
             of_rounds.append(_until_it_fails("TensorBoard", Events(state).add))
         if monitors.mlflow:
             of_status.append(_until_it_fails("MLflow", monitors.mlflow))
-        if monitors.prometheus:
+        if figures := monitors.prometheus:
             from fedstride.monitor.prometheus import Figures, serving
 
-            stack.enter_context(serving(monitors.prometheus, figures := Figures()))
+            if isinstance(figures, Address):
+                address, figures = figures, Figures()
+                stack.enter_context(serving(address, figures))
             of_status.append(figures.show)
             of_rounds.append(_until_it_fails("Prometheus", figures.add))
 

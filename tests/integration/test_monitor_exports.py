@@ -10,8 +10,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fedstride.common.transport.address import Address
+from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.metrics import HistoryReader, Line
+from fedstride.coordinator.standing.queue import Queue
 from fedstride.coordinator.status import Status, WorkerStatus
+from fedstride.monitor.prometheus import QueueFigures
 from fedstride.monitor.watching import Monitors, watching
 from fedstride.report.page import render
 from fedstride.report.reading import read_runs
@@ -140,6 +143,16 @@ def test_the_endpoint_sums_the_rounds_and_keeps_names_as_text(tmp_path):
         assert get(port, "/run.json")[0] == 404
     with pytest.raises(ConnectionRefusedError):
         get(port)
+
+
+def test_running_jobs_share_each_metric_and_an_ended_one_leaves_no_series(tmp_path):
+    figures = QueueFigures(Queue.create(CoordinatorFolder(tmp_path)))
+    with figures.of_job("a") as a, figures.of_job("b") as b:
+        a.show(Status(state="running", round=3))
+        b.show(Status(state="running", round=7))
+        (rounds,) = (each for each in figures.collect() if each.name == "fedstride_round")
+    assert {each.labels["job"]: each.value for each in rounds.samples} == {"a": 3, "b": 7}
+    assert [each.name for each in figures.collect()] == ["fedstride_jobs"]
 
 
 def test_a_live_run_is_scraped_and_logs_its_figures(fed):

@@ -7,7 +7,8 @@ import pytest
 from safetensors.torch import load_file
 
 import fedstride
-from tests.support.federation import Federation
+from tests.integration.test_monitor_exports import scrape
+from tests.support.federation import Federation, free_port
 
 TASK = '''
 """Each site pulls w to its index plus SHIFT, in one step."""
@@ -62,7 +63,9 @@ class Standing(Federation):
         return self.serve()
 
     def serve(self):
-        self.server = self.admin("serve", "--listen", f"127.0.0.1:{self.port}")
+        self.metrics_port = free_port()
+        metrics = f"--prometheus=127.0.0.1:{self.metrics_port}"
+        self.server = self.admin("serve", "--listen", f"127.0.0.1:{self.port}", metrics)
         self.server.says("listening on")
         return self
 
@@ -137,6 +140,11 @@ def test_jobs_on_other_sites_run_at_once_and_a_hung_one_shows_and_is_cancelled(h
     hub.until(lambda: any(worker.stalled for worker in hub.status().workers))
     assert "hung: training, batch 1, where it has been" in hub.admin("status").succeeds().stdout
     assert hub.job_states()["behind"] == "queued"
+    figures = scrape(hub.metrics_port)
+    assert (figures["jobs", "running"], figures["jobs", "queued"]) == (1, 1)
+    assert {key: n for key, n in figures.items() if key[0] == "workers"} == {
+        ("workers", "training", "hung"): 1
+    }
     hub.admin("cancel", "hung").succeeds()
     hub.until(lambda: hub.job_states()["behind"] == "done")
     assert hub.job_states()["hung"] == "cancelled"

@@ -16,18 +16,21 @@ spec:
   ports:
     - {name: workers, port: 7600, targetPort: workers}
 ---
-# A Job, since a finished coordinator exits 0, and a Deployment would start it again for ever.
-apiVersion: batch/v1
-kind: Job
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: fedstride-coordinator
 spec:
-  backoffLimit: 20
+  # One pod at a time, since a state folder has one coordinator.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app.kubernetes.io/name: fedstride, app.kubernetes.io/component: coordinator}
   template:
     metadata:
       labels: {app.kubernetes.io/name: fedstride, app.kubernetes.io/component: coordinator}
     spec:
-      restartPolicy: OnFailure
+      shareProcessNamespace: true # so that an init reaps a killed job's DataLoader processes
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -40,10 +43,10 @@ spec:
       containers:
         - name: coordinator
           image: fedstride:local
-          args: [coordinator, job.toml]
+          args: [serve]
           env:
             # A subfolder: fedstride makes its state folder private, and the volume's top is root's.
-            - {name: FEDSTRIDE_STATE, value: /state/run}
+            - {name: FEDSTRIDE_STATE, value: /state/federation}
             - {name: FEDSTRIDE_LISTEN, value: "0.0.0.0:7600"}
             - {name: FEDSTRIDE_ADVERTISE, value: "fedstride-coordinator:7600"}
             - {name: FEDSTRIDE_HEALTH, value: "0.0.0.0:7601"}
@@ -72,8 +75,11 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /state}
             - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: state
           persistentVolumeClaim: {claimName: fedstride-coordinator}
         - name: tmp
           emptyDir: {}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: 1Gi}

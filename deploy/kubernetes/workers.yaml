@@ -13,6 +13,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: fedstride, app.kubernetes.io/component: worker}
     spec:
+      shareProcessNamespace: true # so that an init reaps a killed job's DataLoader processes
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 import traceback
 from functools import partial
 from multiprocessing.connection import Connection
@@ -51,6 +52,8 @@ class JobProcess:
                     raise EOFError
             result, failure = self._pipe.recv()
         except EOFError, ConnectionError:
+            if shutdown.stopping.is_set():  # wait for the exit: a stop must not fail the job
+                threading.Event().wait()
             self._process.join()
             how = shutdown.describe_exit(self._process.exitcode)
             raise CodeFailure(f"The process that runs the job's code {how}.") from None

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import threading
 import traceback
 from functools import partial
@@ -45,7 +46,8 @@ class JobProcess:
 
     def call(self, method: str, *arguments: object) -> Any:
         try:
-            self._pipe.send((method, arguments))
+            # Not `send`: if the pipe has broken, freeing its buffer later prints a traceback.
+            self._pipe.send_bytes(pickle.dumps((method, arguments)))
             # With a timeout: the DataLoader processes of a killed one hold its pipe open.
             while not self._pipe.poll(0.5):
                 if not self._process.is_alive():

@@ -93,7 +93,8 @@ class Standing(Federation):
 def hub(tmp_path_factory):
     """Its tests share one coordinator and two workers, which must outlive them all."""
     with Standing(tmp_path_factory.mktemp("standing")) as hub:
-        hub.start().staying = [hub.site("a"), hub.site("b", "--share-tracebacks")]
+        hub.start()
+        hub.staying = [hub.site("a"), hub.site("b", "--share-tracebacks")]
         yield hub
         assert [worker.status for worker in hub.staying] == [None, None]
 

@@ -8,7 +8,7 @@ if __name__ == "__main__":
 
     from fedstride import cli
 
-    names = "worker", "check", "audit"
+    names = "worker", "key", "pending", "approve", "reject", "audit", "check"
     cli.fedstride.commands = {name: cli.fedstride.commands[name] for name in names}
     cli.fedstride.help = "A fedstride worker that needs no Python on its host."
     cli.main()

@@ -17,6 +17,7 @@ from shutil import which
 import pandas as pd
 import pytest
 
+from tests.long.standing import Standing, children
 from tests.support.federation import free_port
 from tests.support.middleboxes import HOST, NGINX, TINYPROXY, nginx, tinyproxy
 
@@ -238,6 +239,44 @@ def test_it_checks_its_site_and_trains_through_a_proxy_and_an_ingress(bundle, fe
                 timeout=PATIENCE,
             )
     hub.succeeds()
+
+
+def test_it_stays_asks_its_owner_and_outlives_a_killed_job(bundle, tmp_path):
+    def site(*arguments):
+        command = [bundle / "fedstride", *arguments, "--state", "a"]
+        return subprocess.check_output(command, cwd=tmp_path, env={}, text=True, timeout=PATIENCE)
+
+    def decide(decision):
+        (request,) = hub.until(lambda: json.loads(site("pending", "--json")), PATIENCE)
+        assert request["files"] == ["task/task.py", "task/shapes.py"]
+        assert "task.py" in site("pending")
+        site(decision, request["digest"])
+
+    with Standing(tmp_path, "task.py:Ordinary", 1) as hub, ExitStack() as stack:
+        (tmp_path / "job/task.py").write_text(TASK)
+        (tmp_path / "job/shapes.py").write_text(SHAPES)
+        (tmp_path / "data").mkdir()
+        hub.serve(), hub.invite("a")
+        command = [bundle / "fedstride", "worker", "--stay", "--ask", "--data", "data"]
+        command += ["--state", "a", "--invite", "a.invite", "--threads", "1"]
+        worker = stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env={}))
+        stack.callback(worker.kill)
+        hub.until((tmp_path / "a/identity.json").exists, PATIENCE)
+
+        hub.submit("first", rounds=8, workers={"count": 1})
+        decide("approve")
+        hub.until((tmp_path / "data/path").exists, PATIENCE)
+        (job_process,) = children(worker.pid)
+        os.kill(job_process, signal.SIGKILL)
+        hub.until(lambda: hub.jobs("done"), PATIENCE)
+
+        hub.submit("second", rounds=1, workers={"count": 1})
+        decide("reject")
+        (second,) = hub.until(lambda: hub.jobs("failed"), PATIENCE)
+        assert "rejected the job" in second.error and worker.poll() is None
+        findings = json.loads(site("audit", "--json"))
+        assert findings["intact"] and findings["jobs"][0]["outcome"] == "done"
+        assert site("key") == hub.command("key", "--state", "a").succeeds().stdout
 
 
 def test_a_missing_import_is_named_plainly(worker, tmp_path):

@@ -1,10 +1,13 @@
 """The names in a coordinator's state folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fedstride.common.errors import FedstrideError
 from fedstride.common.storage import files
-from fedstride.common.storage.folder import StateFolder
+from fedstride.common.storage.folder import FORMAT, StateFolder, forget, remember
+from fedstride.coordinator.membership import site_table
 
 
 class CoordinatorFolder(StateFolder):
@@ -12,7 +15,8 @@ class CoordinatorFolder(StateFolder):
         super().__init__(path, "coordinator")
         self.authority = path / "authority.json"
         self.address = path / "address.json"
-        self.sites = path / "sites.json"
+        self.sites = path / "sites.db"
+        self.format_1_sites = path / "sites.json"
         self.progress = path / "run.json"
         self.manifest = path / "manifest.pb"
         self.checkpoints = path / "checkpoints"
@@ -56,8 +60,44 @@ class CoordinatorFolder(StateFolder):
 
     def irreplaceable(self) -> dict[Path, bool]:
         has_served = self.address.exists() and not self.simulated.exists()
-        has_sites = has_served and self._has_rounds()
-        return {self.authority: has_served, self.sites: has_sites, self.jobs: False}
+        has_list = has_served and self._has_rounds() and not self.sites.exists()
+        sites = {self.sites: False, self.format_1_sites: has_list}
+        return {self.authority: has_served, **sites, self.jobs: False}
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with super().locked():
+            if self.sites.exists():
+                with site_table.transaction(self.sites) as table:
+                    table.all()  # so that damage is found before anything is written
+            if self.format_1_sites.exists():
+                self._migrate_sites()
+            yield
+
+    def migrate(self) -> None:
+        """Move to the present format, for a command that edits the sites.
+
+        That takes the lock, since a coordinator of the first version would lose its list.
+        """
+        if self._is_outdated():
+            try:
+                with self.locked():
+                    pass
+            except FedstrideError:
+                if self._is_outdated():  # or else a coordinator has started, and done it
+                    raise
+
+    def _is_outdated(self) -> bool:
+        return self.format() < FORMAT or self.format_1_sites.exists()
+
+    def _migrate_sites(self) -> None:
+        """Move sites.json into the database. After a crash at any step, it can be done again."""
+        with self.editing():
+            if not self.sites.exists():
+                site_table.create(self.sites, site_table.read_format_1(self.format_1_sites))
+            remember(self.sites)
+            forget(self.format_1_sites)
+            self.format_1_sites.unlink()
 
     def _has_rounds(self) -> bool:
         return self.metrics.exists() and self.metrics.stat().st_size > 0

@@ -8,7 +8,7 @@ from contextvars import copy_context
 from typing import Any
 
 from fedstride.coordinator.connections import Connections
-from fedstride.coordinator.membership.sites import Entry
+from fedstride.coordinator.membership.site_table import Entry
 from fedstride.coordinator.rounds.round import Wait
 from fedstride.coordinator.rounds.scheduler import TICK, Scheduler
 from fedstride.coordinator.rpc.auth import Caller

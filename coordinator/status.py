@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from fedstride.common.errors import FedstrideError
 from fedstride.common.storage import files
 from fedstride.coordinator.folder import CoordinatorFolder
-from fedstride.coordinator.membership.sites import Entry, Sites
+from fedstride.coordinator.membership.site_table import Entry
+from fedstride.coordinator.membership.sites import Sites
 from fedstride.coordinator.run.metrics import Line
 from fedstride.coordinator.run.migration import read_state
 from fedstride.coordinator.run.state import Member, RunState
@@ -100,7 +101,7 @@ def read_status(state: CoordinatorFolder) -> Status:
                 status.state = "stopped"
     known = {worker.name: worker for worker in status.workers}
     status.workers = []
-    named = run.job["workers"].get("sites") if run else status.sites
+    named = set((run.job["workers"].get("sites") if run else status.sites) or ())
     for entry in Sites(state).entries:
         if named and entry.name not in named:
             continue

@@ -9,7 +9,7 @@ from fedstride.common.errors import describe
 from fedstride.common.logs import log
 from fedstride.common.storage import files
 from fedstride.coordinator.loop import Loop, in_thread
-from fedstride.coordinator.membership.sites import Entry
+from fedstride.coordinator.membership.site_table import Entry
 from fedstride.coordinator.rounds.roster import Progress
 from fedstride.coordinator.rounds.scheduler import TICK, Scheduler
 from fedstride.coordinator.run.run import Run

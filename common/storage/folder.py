@@ -49,12 +49,21 @@ def remember(path: Path, content: bytes = b"") -> None:
             files.write_record(beside, marker)
 
 
+def forget(path: Path) -> None:
+    """Undo `remember`, for a file whose content has moved to another."""
+    marker = files.read_record(beside := path.with_name(MARKER), Marker)
+    if marker.holds.pop(path.name, None):
+        files.write_record(beside, marker)
+
+
 def refuse_loss(path: Path) -> None:
     """Raise if a file that `remember` has noted is gone, or has lost what it began with."""
     beside = path.with_name(MARKER)
     if beside.exists() and (start := files.read_record(beside, Marker).holds.get(path.name)):
         if not path.exists():
             raise _missing(path)
+        if not start.size:  # opening a database would release this process's locks on it
+            return
         with path.open("rb") as file:
             if _Prefix.of(file.read(start.size)) != start:
                 raise files.damaged(path)
@@ -116,9 +125,12 @@ class StateFolder:
             self.path.chmod(0o700)
             files.write_record(self._marker, self._expected)
 
+    def format(self) -> int:
+        return files.read_record(self._marker, Marker).format
+
     def check(self) -> None:
         """Raise if a file that cannot be rebuilt is missing or damaged."""
-        lists_nothing = files.read_record(self._marker, Marker).format == 1
+        lists_nothing = self.format() == 1
         for path, was_written in self.irreplaceable().items():
             refuse_loss(path)
             if lists_nothing and was_written and not path.exists():

@@ -1,8 +1,11 @@
 """Opens a folder's authority, records its address, and makes invitations."""
 
 import socket
+import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -12,8 +15,11 @@ from fedstride.common.storage.folder import remember
 from fedstride.common.transport.address import Address, Endpoint
 from fedstride.common.transport.credentials import Credential, fingerprint, key_to_pem, new_key
 from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.membership import site_table
 from fedstride.coordinator.membership.authority import Authority
-from fedstride.coordinator.membership.sites import Sites
+from fedstride.coordinator.membership.sites import Sites, add_invitations, check_name
+
+_FILE_NAME_BYTES = 240  # most file systems allow 255, and a draft's name is longer
 
 
 class AddressRecord(BaseModel):
@@ -51,14 +57,15 @@ def adopt_sites(state: CoordinatorFolder, earlier: CoordinatorFolder) -> None:
     earlier.require()
     earlier.check()
     authority = files.read_record(earlier.authority, Authority)
+    entries = Sites(earlier).entries
     state.create()
     with state.editing():
         if state.authority.exists():
             if files.read_record(state.authority, Authority).server_name != authority.server_name:
                 raise FedstrideError(f"{state.path} already has sites of its own.")
             return
-        if earlier.sites.exists():
-            files.write_file(state.sites, earlier.sites.read_bytes())
+        if entries:
+            site_table.create(state.sites, entries)
             remember(state.sites)
         files.write_record(state.authority, authority)
         remember(state.authority)
@@ -78,12 +85,43 @@ def announce(state: CoordinatorFolder, bound: Address, advertise: Endpoint | Non
 
 
 def invite(state: CoordinatorFolder, name: str, address: Endpoint, hours: float) -> str:
-    authority, key = open_authority(state), new_key()
-    entry = Sites(state).invite(name, fingerprint(key.public_key()), hours)
-    return Credential(
-        address=str(address),
-        server_name=authority.server_name,
-        root=authority.root,
-        chain=authority.certify_invitation(entry.invitation_subject, key.public_key()),
-        key=key_to_pem(key),
-    ).to_invitation()
+    return invite_all(state, [name], address, hours)[name]
+
+
+def invite_all(
+    state: CoordinatorFolder, names: Sequence[str], address: Endpoint, hours: float
+) -> dict[str, str]:
+    """Each name's invitation. If one cannot be invited, none is."""
+    authority, keys = open_authority(state), {name: new_key() for name in names}
+    fingerprints = {name: fingerprint(key.public_key()) for name, key in keys.items()}
+    lines = {}
+    for entry in add_invitations(state, fingerprints, hours):
+        key = keys[entry.name]
+        lines[entry.name] = Credential(
+            address=str(address),
+            server_name=authority.server_name,
+            root=authority.root,
+            chain=authority.certify_invitation(entry.invitation_subject, key.public_key()),
+            key=key_to_pem(key),
+        ).to_invitation()
+    return lines
+
+
+def invitation_files(names: Sequence[str], folder: Path) -> dict[str, Path]:
+    """Where each name's invitation goes. Refuses a name that gives no file of its own there."""
+    paths: dict[str, Path] = {}
+    seen: dict[str, str] = {}
+    for name in names:
+        check_name(name)
+        file_name = f"{name}.invite"
+        if name[0] == "." or {"/", "\\"} & set(name) or len(file_name.encode()) > _FILE_NAME_BYTES:
+            raise FedstrideError(
+                f"{name!r} cannot name a file. Invite that site by itself, with --out."
+            )
+        # Some file systems ignore case, and how an accent is encoded.
+        if (folded := unicodedata.normalize("NFD", name.casefold())) in seen:
+            raise FedstrideError(
+                f"{seen[folded]!r} and {name!r} would share a file. List each site once."
+            )
+        seen[folded], paths[name] = name, folder / file_name
+    return paths

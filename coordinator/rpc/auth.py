@@ -15,7 +15,8 @@ from fedstride.common import limits
 from fedstride.common.errors import FedstrideError, describe
 from fedstride.common.logs import log
 from fedstride.common.transport.credentials import fingerprint
-from fedstride.coordinator.membership.sites import Refused, Sites
+from fedstride.coordinator.membership.site_table import Refused
+from fedstride.coordinator.membership.sites import Sites
 
 type Context = grpc.aio.ServicerContext[Any, Any]
 type _Body[Result] = Callable[[Any, Context, Caller], Coroutine[Any, Any, Result]]

@@ -7,7 +7,7 @@ import grpc
 from grpc_health.v1 import health_pb2
 
 from fedstride.common.transport.grpc_io import SITE_NAME_KEY
-from fedstride.coordinator.membership.sites import Refused
+from fedstride.coordinator.membership.site_table import Refused
 from fedstride.coordinator.rpc.auth import Abort, Auth, Context
 
 

@@ -64,7 +64,7 @@ def _runs_in(path: Path) -> list[Path]:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("given", metavar="NAME...", nargs=-1)
 @options.coordinator_state
 @options.option(
     "--hours",
@@ -76,30 +76,71 @@ def _runs_in(path: Path) -> list[Path]:
 @options.option(
     "--out", type=options.FILE, metavar="FILE", help="Write it to a file that only you can read."
 )
+@options.option(
+    "--names", type=options.PATH, metavar="FILE", help="Invite the site on each line of this file."
+)
+@options.option(
+    "--out-dir",
+    type=options.PATH,
+    metavar="DIR",
+    help="Write each to DIR/NAME.invite, which only you can read.",
+)
 def invite(
-    name: str, state: CoordinatorFolder, hours: float, advertise: Endpoint | None, out: Path | None
+    given: tuple[str, ...],
+    state: CoordinatorFolder,
+    hours: float,
+    advertise: Endpoint | None,
+    out: Path | None,
+    names: Path | None,
+    out_dir: Path | None,
 ) -> None:
-    """Print a single-use invitation for a site."""
+    """Print a single-use invitation for a site, or write one for each of several."""
     from fedstride.common.storage import files
     from fedstride.coordinator.membership import invitations
 
+    if not (sites := [*given, *(_read_names(names) if names else ())]):
+        raise click.UsageError("Give a site's NAME, or a file of names with --names.")
+    if out and out_dir:
+        raise click.UsageError("Pass --out or --out-dir, and not both.")
+    if (names or len(sites) > 1) and not out_dir:
+        raise click.UsageError("Several invitations need --out-dir, for a file each.")
     state = state.federation
+    address = advertise or _advertised(state)
+    if out_dir:
+        paths = invitations.invitation_files(sites, out_dir)
+        files.make_folder(out_dir)
+        for name, line in invitations.invite_all(state, sites, address, hours).items():
+            # No fsync for each, since one that a power cut loses can be made again.
+            files.write_file(paths[name], f"{line}\n".encode(), durable=False)
+        log.info("%d invited; the invitations are in %s", len(sites), out_dir)
+    elif out:
+        files.write_file(out, f"{invitations.invite(state, sites[0], address, hours)}\n".encode())
+    else:
+        click.echo(invitations.invite(state, sites[0], address, hours))
+
+
+def _read_names(path: Path) -> list[str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        raise FedstrideError(f"{path} is not UTF-8 text, with a name on each line.") from None
+    if not (names := [name for line in lines if (name := line.strip())]):
+        raise FedstrideError(f"{path} holds no names.")
+    return names
+
+
+def _advertised(state: CoordinatorFolder) -> Endpoint:
+    from fedstride.coordinator.membership.invitations import recorded_address
+
     give_up = time.monotonic() + _STARTUP_SECONDS  # for a coordinator started a moment ago
-    while advertise is None:
-        if state.exists() and (known := invitations.recorded_address(state)):
-            advertise = parse_endpoint(known.advertised)
-        elif time.monotonic() > give_up:
+    while not (state.exists() and (known := recorded_address(state))):
+        if time.monotonic() > give_up:
             raise FedstrideError(
                 f"No coordinator has started in {state.path}, so its address is unknown. Start it "
                 "first, or pass --advertise HOST:PORT."
             )
-        else:
-            time.sleep(0.05)
-    line = invitations.invite(state, name, advertise, hours)
-    if out:
-        files.write_file(out, f"{line}\n".encode())
-    else:
-        click.echo(line)
+        time.sleep(0.05)
+    return parse_endpoint(known.advertised)
 
 
 @click.command()
@@ -107,10 +148,10 @@ def invite(
 @options.coordinator_state
 def revoke(name: str, state: CoordinatorFolder) -> None:
     """End a site's access."""
-    from fedstride.coordinator.membership.sites import Sites
+    from fedstride.coordinator.membership import sites
 
     state.require()
-    Sites(state).revoke(name)
+    sites.revoke(state, name)
     log.info("%s is revoked", name)
 
 

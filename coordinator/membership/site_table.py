@@ -172,7 +172,9 @@ def _connected(path: Path) -> Iterator[sqlite3.Connection]:
     """Connects without creating the file, and names it in any error."""
     uri = f"{path.absolute().as_uri()}?mode=rw"  # which only reads, where it may not write
     try:
-        with closing(sqlite3.connect(uri, _BUSY_SECONDS, uri=True, autocommit=True)) as database:
+        with closing(
+            sqlite3.connect(uri, timeout=_BUSY_SECONDS, uri=True, autocommit=True)
+        ) as database:
             yield database
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
         if number := _SYSTEM_ERRORS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):

@@ -4,9 +4,9 @@ import difflib
 import math
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from fedstride.common import limits
 from fedstride.common.errors import FedstrideError
@@ -14,9 +14,32 @@ from fedstride.common.storage import files
 from fedstride.common.storage.folder import refuse_loss, remember
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.membership import site_table
-from fedstride.coordinator.membership.site_table import Entry, SiteTable
+from fedstride.coordinator.membership.site_table import Entry, Refused, SiteTable
 
 _SETTLED = 2.0  # seconds, after which any file system gives a new write another time
+
+
+@dataclass(eq=False)
+class Enrolment:
+    """A request to trade a site's invitation for a key. Both are given by fingerprint."""
+
+    index: int
+    invitation: str
+    key: str
+    is_decided: bool = False
+    refusal: Refused | None = None
+
+    def apply(self, table: SiteTable) -> None:
+        """Spends the invitation. The same key may ask again, since an answer may be lost."""
+        entry = table.at(self.index)
+        try:
+            entry.check_invitation(self.invitation)
+            if not (entry.spent and entry.key == self.key):
+                entry.check_unused()
+        except Refused as refusal:
+            self.refusal = refusal
+        else:
+            table.put(replace(entry, key=self.key, spent=True))
 
 
 class Sites:
@@ -62,21 +85,20 @@ class Sites:
             self.changes += 1
         self._revision, self._version, self._is_settled = table.revision, version, age > _SETTLED
 
-    def enrol(self, index: int, invitation: str, key: str) -> None:
-        """Spends the invitation. The same key may ask again, since an answer may be lost."""
+    def enrol(self, enrolments: Collection[Enrolment]) -> None:
+        """Decides on each, in one transaction."""
         with self._state.editing():
             self.refresh()
             self._is_enrolling = True
             try:
                 with site_table.transaction(self._state.sites, writes=True) as table:
-                    entry = table.at(index)
-                    entry.check_invitation(invitation)
-                    if not (entry.spent and entry.key == key):
-                        entry.check_unused()
-                    table.put(replace(entry, key=key, spent=True))
+                    for enrolment in enrolments:
+                        enrolment.apply(table)
             finally:
                 self._is_enrolling = False
             self.refresh()
+        for enrolment in enrolments:
+            enrolment.is_decided = True
 
 
 def check_name(name: str) -> None:

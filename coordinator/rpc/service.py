@@ -1,5 +1,6 @@
 """The gRPC server: its methods, of which it serves the two without tensors, and its ports."""
 
+import asyncio
 import errno
 import resource
 import socket
@@ -22,6 +23,7 @@ from fedstride.common.transport.grpc_io import SERVICE, keepalive_options, reade
 from fedstride.coordinator.connections import Connections
 from fedstride.coordinator.loop import in_thread
 from fedstride.coordinator.membership.authority import Authority
+from fedstride.coordinator.membership.sites import Enrolment
 from fedstride.coordinator.rpc.attendance import Attendance
 from fedstride.coordinator.rpc.auth import Abort, Caller, Context
 from fedstride.coordinator.rpc.transfers import Transfers
@@ -31,6 +33,8 @@ from fedstride.proto import federation_pb2 as pb
 class Service:
     def __init__(self, connections: Connections, authority: Authority) -> None:
         self._connections, self._authority = connections, authority
+        self._enrolments: list[Enrolment] = []
+        self._enrolling = asyncio.Lock()
 
     def handler(self) -> grpc.GenericRpcHandler:
         """A handler to replace the generated one, since transfers frame their own chunks."""
@@ -59,7 +63,14 @@ class Service:
 
     async def _enrol(self, request: pb.EnrolRequest, _: Context, caller: Caller) -> pb.Certificate:
         key, sites = _requested_key(request.signing_request), self._connections.sites
-        await in_thread(sites.enrol, caller.index, caller.key, fingerprint(key))
+        self._enrolments.append(own := Enrolment(caller.index, caller.key, fingerprint(key)))
+        async with self._enrolling:  # those that come during one write share the next
+            if not own.is_decided:
+                others = [each for each in self._enrolments if each is not own]
+                self._enrolments = []
+                await in_thread(sites.enrol, [*others, own])
+        if own.refusal:
+            raise own.refusal
         subject = sites.entries[caller.index].worker_subject
         return pb.Certificate(chain=self._authority.certify_worker(subject, key).encode())
 

@@ -10,9 +10,8 @@ import pytest
 
 from fedstride.common import limits
 from fedstride.common.errors import FedstrideError
-from fedstride.common.storage import files
 from fedstride.coordinator.folder import CoordinatorFolder
-from fedstride.coordinator.membership.sites import Entry, Sites, _SiteList
+from fedstride.coordinator.membership.sites import add_invitations
 from fedstride.proto import federation_pb2 as pb
 from tests.support.faults import both, override
 from tests.support.peer import Peer
@@ -20,13 +19,11 @@ from tests.support.peer import Peer
 
 def test_the_last_site_is_invited_and_the_next_is_not(tmp_path):
     (state := CoordinatorFolder(tmp_path)).create()
-    entries = [Entry(name=str(index), index=index) for index in range(9999)]
-    files.write_record(state.sites, _SiteList(sites=entries))
-    sites = Sites(state)
-    assert sites.invite("x" * 64, "key", 1).index == 9999
+    add_invitations(state, dict.fromkeys(map(str, range(9999)), "key"), 1)
     with pytest.raises(FedstrideError, match="at most 10000 sites"):
-        sites.invite("one more", "key", 1)
-    assert sites.invite("0", "key", 1).index == 0
+        add_invitations(state, {"the last": "key", "one more": "key"}, 1)
+    last, first = add_invitations(state, {"x" * 64: "key", "0": "key"}, 1)
+    assert (last.index, first.index) == (9999, 0)
 
 
 def test_an_upload_queues_until_a_stalled_one_has_lost_its_place(fed):

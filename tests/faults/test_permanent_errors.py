@@ -89,9 +89,9 @@ def test_a_checkpoint_that_is_damaged_while_it_is_served(fed, proxy, cut_after):
 def test_a_site_list_that_is_damaged_stops_the_coordinator_and_not_its_workers(fed):
     coordinator, worker = fed.job("Bowl", 1, 2).coordinator(), fed.worker("a")
     coordinator.says("a joined")
-    good = (path := fed.state / "sites.json").read_bytes()
+    good = (path := fed.state / "sites.db").read_bytes()
     path.write_bytes(good[:-9])
-    coordinator.fails("sites.json is damaged")
+    coordinator.fails("sites.db is damaged")
     path.write_bytes(good)
     for process in (fed.coordinator(), fed.worker("b"), worker):
         process.succeeds()

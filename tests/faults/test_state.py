@@ -65,7 +65,8 @@ def tear(path):
 def alter(path):
     for each in path.iterdir() if path.is_dir() else [path]:
         content = bytearray(each.read_bytes() or b"0")
-        content[len(content) // 2] ^= 1
+        # Most of a small database is unused.
+        content[content.index(b"site-0") if each.suffix == ".db" else len(content) // 2] ^= 1
         each.write_bytes(content)
 
 
@@ -98,7 +99,7 @@ def extended(fed, finished):
 
 SITE = "workers/site-0"
 DAMAGE = pytest.mark.parametrize("damage", [lose, tear, alter])
-IRREPLACEABLE = ["fedstride.json", "authority.json", "sites.json"] + [
+IRREPLACEABLE = ["fedstride.json", "authority.json", "sites.db"] + [
     f"{SITE}/{name}" for name in ("fedstride.json", "identity.json", "budget.json", "openings")
 ]
 REBUILT = ["address.json", "status.json", "lock", "edit.lock"] + [
@@ -134,12 +135,14 @@ def test_the_other_files_are_rebuilt(extended, damage):
 def test_a_loss_from_a_folder_of_format_1_is_named_too(extended, name):
     for folder, role in ((extended.state, "coordinator"), (extended.state / SITE, "worker")):
         (folder / "fedstride.json").write_text(json.dumps({"role": role, "format": 1}))
+    lose(extended.state / "sites.db")
+    (extended.state / "sites.json").write_text('{"sites": []}')
     lose(extended.state / name)
     extended.run().fails(f"{name} is missing")
     assert not (extended.state / name).exists()
 
 
-@pytest.mark.parametrize("name", ["authority.json", "sites.json"])
+@pytest.mark.parametrize("name", ["authority.json", "sites.db"])
 def test_no_other_command_replaces_a_lost_file(extended, name):
     lose(extended.state / name)
     extended.admin("invite", "new").fails(f"{name} is missing")

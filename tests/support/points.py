@@ -82,7 +82,7 @@ def before_first_commit():
 
 
 def after_enrolling(index):
-    return Point("after", Sites.enrol, lambda call: call.nearest(int) == index)
+    return Point("after", Sites.enrol, lambda call: index in [x.index for x in call.nearest(list)])
 
 
 def before_recording_members():

@@ -3,12 +3,14 @@
 import json
 import shutil
 import signal
+from dataclasses import asdict
 
 import pytest
 from safetensors.torch import save_file
 
 from fedstride.common.privacy.accounting import Ledger
 from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.membership.sites import Sites
 from fedstride.coordinator.run.store import RunStore
 from fedstride.worker import loop
 from tests.support import points
@@ -36,7 +38,10 @@ def identities(fed):
     paths = [fed.state / "authority.json", *fed.folder.glob("site-*/identity.json")]
     paths += fed.state.glob("workers/*/identity.json")
     assert len(paths) == 1 + fed.count
-    keys = [(site["name"], site["key"]) for site in read(fed.state / "sites.json")["sites"]]
+    if (fed.state / "sites.json").exists():
+        keys = read(fed.state / "sites.json")["sites"]
+    else:
+        keys = list(map(asdict, Sites(CoordinatorFolder(fed.state)).entries))
     return keys, {path: path.read_bytes() for path in paths}
 
 
@@ -102,8 +107,10 @@ def test_a_run_on_one_host_resumes(fed, calm, command, name):
 
 def test_kills_during_the_migration_lose_nothing(fed, calm):
     interrupt(named_job(fed, "fedavgm, int8"), AFTER_ROUND_3)
+    before = identities(fed)
     for kill in (
         die(points.amid_replacing, "fedstride.json"),
+        die(points.amid_replacing, "sites.db"),
         die(points.before_first_commit),
         die(points.amid_replacing, "run.json"),
         die(points.before_metrics, 3),
@@ -111,6 +118,7 @@ def test_kills_during_the_migration_lose_nothing(fed, calm):
         assert "model" not in read(fed.state / "run.json")  # which only the present format has
         assert fed.coordinator(setup=kill).wait() == -signal.SIGKILL
     assert "model" in read(fed.state / "run.json")
+    assert identities(fed) == before and not (fed.state / "sites.json").exists()
     fed.rejoining("site-0", setup=die(points.amid_replacing, "fedstride.json")).wait()
     resume(fed)
     assert outcome(fed) == outcome(calm("fedavgm, int8"))

@@ -7,9 +7,11 @@ import math
 import os
 import signal
 import sys
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from itertools import islice
 from typing import NoReturn
 
 log = logging.getLogger("fedstride")
@@ -29,9 +31,14 @@ def plain(text: str) -> str:
     )
 
 
-def listing(names: list[str] | tuple[str, ...], most: int = 8) -> str:
+def listing(
+    names: Collection[str], most: int = 8, *, why: Callable[[str], object] | None = None
+) -> str:
+    """The first few names, each with its reason if there is a `why`, and how many more."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    return (
+        ", ".join(f"{name} ({why(name)})" if why else name for name in islice(names, most)) + rest
+    )
 
 
 class _TextLines(logging.Handler):

@@ -1,5 +1,6 @@
 """Who belongs to the run, and who is alive. No I/O: the caller hands in the time."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -38,14 +39,18 @@ class Roster:
         self.code: dict[str, str] = {}
         """The digest of what each runs, if that is not the job's; empty if it does not say."""
         self.progress: dict[str, Progress] = {}
+        self.changes = 0
+        """Grows when a worker joins, leaves, comes back or is removed."""
         self._heard: dict[str, float] = {}
         self._left: dict[str, str] = {}
 
     def join(self, name: str, index: int, now: float) -> None:
         self.members[name] = index
+        self.changes += 1
         self.hear(name, now)
 
     def hear(self, name: str, now: float) -> None:
+        self.changes += bool(self.absence(name, now))
         self._heard[name] = now
         self._left.pop(name, None)
 
@@ -61,9 +66,15 @@ class Roster:
 
     def leave(self, name: str, reason: str) -> None:
         self._left[name] = reason
+        self.changes += 1
 
     def remove(self, name: str) -> None:
         self.members.pop(name, None)
+        self.changes += 1
+
+    def last_heard(self, names: Iterable[str]) -> float:
+        """When the one that has been silent for longest was heard."""
+        return min((self._heard[name] for name in names), default=math.inf)
 
     def absence(self, name: str, now: float) -> str | None:
         """Why the worker is not waited for, or None if it is alive."""

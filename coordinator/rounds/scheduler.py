@@ -212,7 +212,8 @@ class Scheduler:
         self.round, self.roster.dismissed, self._state.members.dismissed = round_, set(), []
         told: set[str] = set()
         while isinstance(decision := round_.advance(self.now), Wait):
-            seated = [name for name in round_.seats if name not in told]
+            is_new, attempt = round_.attempt != attempt, round_.attempt  # as it is at each seating
+            seated = [name for name in round_.seats if name not in told] if is_new else []
             told.update(seated)
             for name in seated:
                 self.roster.progress.pop(name, None)

@@ -87,6 +87,20 @@ def test_a_quorum_out_of_reach_halts():
     )
 
 
+@pytest.mark.parametrize("now", [1, 11], ids=["in time", "late"])
+def test_an_answer_costs_no_look_at_every_other_seat(now, monkeypatch):
+    round_, roster = opened(
+        [f"w{index}" for index in range(400)], per_round=200, quorum=200, deadline=10
+    )
+    looks, absence = [], roster.absence
+    monkeypatch.setattr(roster, "absence", lambda *given: looks.append(1) or absence(*given))
+    for name in list(round_.seats):
+        assert isinstance(round_.advance(now), Wait)
+        round_.accept(name, UPDATE)
+    assert round_.advance(now) == Close()
+    assert len(looks) < 10 * 200  # a reason names eight; a look at each would make 100 * 200
+
+
 def test_the_draw_is_fair_and_follows_the_seed():
     def draws(seed):
         return [set(opened("abcdef", t, seed, per_round=2)[0].seats) for t in range(900)]

@@ -29,6 +29,7 @@ class Connections:
         self.streams: dict[str, Stream] = {}
         self.loops: list[Loop] = []
         """The running jobs. No site is in two."""
+        self._changes = sites.changes
 
     def loop_of(self, name: str) -> Loop | None:
         return next((loop for loop in self.loops if loop.includes(name)), None)
@@ -44,7 +45,9 @@ class Connections:
     def review(self) -> None:
         """Take in the invitations and revocations that other commands have made."""
         self.sites.refresh()
-        self.auth.end_revoked()
+        if self._changes != (changes := self.sites.changes):
+            self._changes = changes
+            self.auth.end_revoked()
 
     def fail(self, error: Exception, name: str | None) -> None:
         """Fail the job of the site whose call met the error, or else every job."""

@@ -15,6 +15,8 @@ from fedstride.coordinator.rpc.auth import Caller
 from fedstride.coordinator.run.actions import Notify, Withdraw
 from fedstride.coordinator.run.executor import Executor
 
+_REST = 20  # times as long as a decision to wait took, before the next
+
 
 class Loop:
     def __init__(self, executor: Executor, connections: Connections, name: str = "") -> None:
@@ -23,6 +25,10 @@ class Loop:
         sites = self.run.job.workers.sites
         self._indices = {site: index for index, site in enumerate(sites)} if sites else None
         self.waiting = ""
+        self._changes: int | None = None
+        """Those of the sites, when the two lists below were made."""
+        self._invited: list[str] = []
+        self._barred: set[str] = set()
         self._news = asyncio.Event()
         self._failure: Exception | None = None
 
@@ -54,12 +60,14 @@ class Loop:
         self._review()
         ticking = asyncio.create_task(self._tick_forever())
         try:
-            outcome = None
+            outcome, began = None, time.thread_time()
             while action := self.run.advance(time.monotonic(), outcome):
+                # With thousands of sites, let the news gather, so that one decision covers much.
+                rest = _REST * (time.thread_time() - began) if self.waiting else 0
                 outcome, self.waiting = None, action.reason if isinstance(action, Wait) else ""
                 match action:
                     case Wait():
-                        await self._await_news()
+                        await self._await_news(min(rest, TICK))
                     case Notify(names):
                         self._notify(names)
                     case Withdraw(names):
@@ -68,6 +76,7 @@ class Loop:
                             await asyncio.wait(transfers)  # so that none still writes to the spool
                     case _:
                         outcome = await in_thread(self.executor.perform, action)
+                began = time.thread_time()
         finally:
             ticking.cancel()
 
@@ -85,9 +94,11 @@ class Loop:
         self._failure = error
         self.wake()
 
-    async def _await_news(self) -> None:
+    async def _await_news(self, rest: float) -> None:
         if not self._failure:
             self._news.clear()
+            if rest > TICK / 50:  # a shorter one would save little, and delay a quick round
+                await asyncio.sleep(rest)
             await self._news.wait()
         if self._failure:
             raise self._failure
@@ -110,10 +121,14 @@ class Loop:
         """Take in what no message announces: invitations, revocations, and the passing of time."""
         self._connections.review()
         scheduler = self.scheduler
-        scheduler.roster.invited = [each.name for each in self.entries() if not each.revoked]
-        for entry in self._connections.sites.entries:
-            if entry.key is None or not self.includes(entry.name):
-                scheduler.revoke(entry.name)
+        if self._changes != (sites := self._connections.sites).changes:
+            self._changes = sites.changes
+            self._invited = [each.name for each in self.entries() if not each.revoked]
+            self._barred = {each.name for each in sites.entries if each.key is None}
+            self._barred.update(each.name for each in sites.entries if not self.includes(each.name))
+        scheduler.roster.invited = self._invited
+        for name in sorted(scheduler.roster.members.keys() & self._barred):
+            scheduler.revoke(name)
         # Others may be queueing behind them.
         self._auth.end_transfers(scheduler.lapsed(), "its lease ran out")
         self.wake()

@@ -16,6 +16,7 @@ from fedstride.coordinator.run.run import Run
 from fedstride.coordinator.status import State, Status, WorkerStatus, listed_state, run_fields
 
 LONG_WAIT = 2.0  # seconds before a wait is worth a log line
+_SITES_A_SECOND = 2500  # that reports describe, so that they come less often with many sites
 
 type Watch = Callable[[Status], None]
 
@@ -49,7 +50,7 @@ class StatusWriter:
             while True:
                 self._log_long_wait()
                 await self.report()
-                await asyncio.sleep(TICK)
+                await asyncio.sleep(max(TICK, len(self._loop.entries()) / _SITES_A_SECOND))
         except Exception as error:
             self._loop.fail(error)
 

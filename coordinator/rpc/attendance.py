@@ -31,6 +31,8 @@ class Attendance:
         """The stage of the job that the worker has been told of."""
         self._is_checked = False
         """Whether the site's job knows the worker's features."""
+        self._is_idle = False
+        """Whether the last that its job told the worker was to wait."""
 
     async def serve(self) -> None:
         name, stream = self._caller.name, self._stream
@@ -54,7 +56,13 @@ class Attendance:
             stream.heartbeat = heartbeat
             if stream.loop and stream.loop.run is self._run:
                 self._pass_on(stream.loop, heartbeat)
-            stream.changed.set()  # the moment to look at its certificate's age
+            if not self._stays_idle() or datetime.now(UTC) >= self._renewal_due:
+                stream.changed.set()
+
+    def _stays_idle(self) -> bool:
+        """Whether there is nothing to tell, as after most heartbeats of a large federation."""
+        run = self._run if self._is_idle else None
+        return run is not None and run.scheduler.directive(self._caller.name).HasField("idle")
 
     def _pass_on(self, loop: Loop, heartbeat: pb.Heartbeat) -> None:
         name = self._caller.name
@@ -104,6 +112,7 @@ class Attendance:
                     directive = loop.scheduler.directive(name)
                     # Never on a new stream, in case an inline blob was too much for the last.
                     is_news, is_first, told = directive != told, told is None, directive
+                    self._is_idle = directive.HasField("idle")
                     sent = _with_inline_blob(loop, directive) if is_news and not is_first else told
                 except Exception as error:
                     loop.fail(error)

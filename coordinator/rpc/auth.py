@@ -102,8 +102,11 @@ class Auth:
     def end_revoked(self) -> None:
         """End the calls of revoked sites, since open connections outlive any revocation in TLS."""
         for (_, method), call in self._calls.items():
-            if method != "Enrol" and self._sites.entries[call.caller.index].key != call.caller.key:
+            if self._is_revoked(method, call.caller):
                 call.end(grpc.StatusCode.PERMISSION_DENIED, REVOKED)
+
+    def _is_revoked(self, method: str, caller: Caller) -> bool:
+        return method != "Enrol" and self._sites.entries[caller.index].key != caller.key
 
     def _identify(self, context: Context, *, enrolling: bool) -> Caller:
         [pem] = context.auth_context()["x509_pem_cert"]
@@ -132,6 +135,8 @@ class Auth:
         while (earlier := self._calls.get(slot)) and not earlier.task.done():
             earlier.end(grpc.StatusCode.ABORTED, "another call with this identity took over")
             await asyncio.wait([earlier.task])
+        if self._is_revoked(method, caller):  # while it waited
+            raise Refused(REVOKED)
         # A task of its own, since gRPC sends no status for a handler that is itself cancelled.
         task = asyncio.create_task(body(caller))
         call = self._calls[slot] = _Call(caller, task)

@@ -23,7 +23,17 @@ from fedstride.worker.rpc.diagnosis import Diagnosis
 from fedstride.worker.rpc.directives import Directives
 from fedstride.worker.rpc.identity import Identity
 
-BEATS_PER_LEASE = 6
+_MANY_SITES = 2000
+
+
+def beat_seconds(lease: float, sites: int) -> float:
+    """The time between heartbeats: six to a lease, or three among very many sites."""
+    return min(lease, 60) / (3 if sites > _MANY_SITES else 6)
+
+
+def retry_seconds(failures: int, sites: int) -> float:
+    """The pause before connecting again. Very many sites spread their handshakes over longer."""
+    return pause_after(failures) * max(1, sites / _MANY_SITES)
 
 
 class Link:
@@ -32,6 +42,8 @@ class Link:
         self.progress: Callable[[], pb.Progress | None] = lambda: None
         self._identity, self._asks = identity, asks
         self.lease = DEFAULT_LEASE
+        self._sites = 1
+        """How many the last job had."""
         self._run_info: pb.RunInfo | None = None
         self._announced = pb.RunInfo(), pb.Heartbeat()
         """What each heartbeat says, for as long as the job is this one."""
@@ -77,7 +89,7 @@ class Link:
                 log.warning("lost the coordinator; trying again until it is back")
                 diagnosis, failures = Diagnosis(), 0
             self._handle_error(error, None if was_up else diagnosis)
-            time.sleep(pause_after(failures := failures + 1))
+            time.sleep(retry_seconds(failures := failures + 1, self._sites))
 
     def _attend(self) -> grpc.RpcError | None:
         outgoing = self._outgoing = queue.SimpleQueue()
@@ -96,7 +108,7 @@ class Link:
                         self.lease = message.run_info.lease_seconds
                         break  # to connect again, with pings to suit it
                     else:
-                        self._run_info = message.run_info
+                        self._run_info, self._sites = message.run_info, message.run_info.site.count
                         log.info("connected as %s", message.run_info.site.name)
                         outgoing.put(self._heartbeat())
         except grpc.RpcError as error:
@@ -128,7 +140,7 @@ class Link:
     ) -> Iterator[pb.Heartbeat]:
         while True:
             try:
-                heartbeat = outgoing.get(timeout=min(self.lease, 60) / BEATS_PER_LEASE)
+                heartbeat = outgoing.get(timeout=beat_seconds(self.lease, self._sites))
             except queue.Empty:
                 heartbeat = self._heartbeat()
             if heartbeat is None:

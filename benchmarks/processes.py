@@ -53,14 +53,19 @@ class Process:
 
     def has_finished(self) -> bool:
         """Raises if the command failed."""
-        if status := self._popen.poll():
+        if self._members and (status := self._popen.poll()):  # it has none once we kill it
             tail = self.log.read_text(errors="replace")[-2000:]
             raise RuntimeError(f"exit status {status}; {self.log} ends:\n{tail}")
-        return status == 0
+        return self._popen.returncode is not None
 
     def wait(self) -> None:
         self._popen.wait()
         self.has_finished()
+
+    def cpu_seconds(self) -> float:
+        """Of the command's own process, with all its threads."""
+        times = self._members[self._popen.pid].cpu_times()
+        return float(times.user + times.system)
 
     def read_memory(self) -> None:
         self.peak_mb = max(self.peak_mb, sum(map(_high_water_mb, self._members)))

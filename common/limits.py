@@ -31,6 +31,7 @@ STREAMS_PER_CONNECTION = 8
 CALL_BURST = 100
 CALLS_PER_SECOND = 20
 TRANSFERS = 32  # each way
+SHARED_BYTES = 32 << 10  # of a transfer that may go with the heartbeats: 9 s at 28 kbit/s
 UPLOAD_WINDOW = 2 << 20  # bytes in flight for each
 TUNNEL_MESSAGE_BYTES = 256 << 10
 CHUNK_SECONDS = 300  # so links down to 28 kbit/s

@@ -86,7 +86,8 @@ def connected(membership: Membership, plan: Planner) -> Iterator[Worker]:
     """Enrol and start to connect, for a state folder that is locked."""
     state, invitation, coordinator, policy, asks = membership
     audit, identity = Audit(state), Identity(state, invitation, coordinator)
-    transfers, link = Transfers(identity, GlobalStore(state), audit), Link(identity, asks=asks)
+    store, link = GlobalStore(state), Link(identity, asks=asks)
+    transfers = Transfers(identity, store, audit, lambda: link.channel)
     worker = Worker(state, link, transfers, plan, policy)
     try:
         yield worker

@@ -2,7 +2,9 @@
 
 import pytest
 
+from fedstride.common import limits
 from fedstride.common.storage.blobs import CHUNK
+from tests.support.faults import override
 from tests.support.federation import Federation, free_port
 
 
@@ -31,6 +33,14 @@ def test_a_stalled_link_is_given_up_and_made_again(fed, proxy, undisturbed):
         process.succeeds()
     assert fed.outcome() == undisturbed.outcome()
     assert fed.trainings("site-0") == 4
+
+
+@pytest.mark.parametrize(("width", "connections"), [(100, 2), (10_000, 5)])
+def test_among_many_sites_only_a_large_update_costs_a_connection(fed, proxy, width, connections):
+    coordinator = fed.job("Bowl", 3, 1, options={"width": width}).coordinator()
+    coordinator.says("listening")
+    fed.worker("a", setup=override(limits, "TRANSFERS", 0)).succeeds()
+    assert proxy.connections == connections  # one enrols, and one carries the heartbeats
 
 
 def test_a_slow_link_costs_no_lease(fed, proxy):

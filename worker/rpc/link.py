@@ -44,6 +44,8 @@ class Link:
         self.lease = DEFAULT_LEASE
         self._sites = 1
         """How many the last job had."""
+        self.channel: grpc.Channel | None = None
+        """That of the latest stream. It may have been closed."""
         self._run_info: pb.RunInfo | None = None
         self._announced = pb.RunInfo(), pb.Heartbeat()
         """What each heartbeat says, for as long as the job is this one."""
@@ -96,6 +98,7 @@ class Link:
         outgoing.put(self._heartbeat())
         try:
             with open_channel(self._identity.credential, self.lease) as channel:
+                self.channel = channel
                 for message in FederationStub(channel).Attend(self._heartbeats(outgoing)):
                     if message.HasField("renewal"):
                         self._identity.renew(message.renewal.chain)

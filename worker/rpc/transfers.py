@@ -1,9 +1,10 @@
 """Downloads and uploads that outlast a broken link, and resume where it broke."""
 
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import grpc
@@ -40,9 +41,20 @@ class _Stub:
 
 
 class Transfers:
-    """Moves blobs on a connection of its own, so that no heartbeat queues behind a model."""
+    """Moves blobs on a connection of its own, so that no heartbeat queues behind a model.
 
-    def __init__(self, identity: Identity, store: GlobalStore, audit: Audit) -> None:
+    Among many sites that connection is closed after each upload. A small transfer then goes on
+    the `link`'s, since a handshake would cost the coordinator more than the transfer itself.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        store: GlobalStore,
+        audit: Audit,
+        link: Callable[[], grpc.Channel | None],
+    ) -> None:
+        self._link = link
         self._identity, self.store, self.audit = identity, store, audit
         self._stub: _Stub | None = None
 
@@ -53,7 +65,7 @@ class Transfers:
         def attempt(stub: _Stub) -> Path:
             return self.store.obtain(blob, partial(_chunks_from, stub, blob, directive))
 
-        return self._retry("A download", attempt, directive)
+        return self._retry("A download", attempt, directive, [blob.size])
 
     def upload(self, upload: Upload, directive: Directive) -> pb.Verdict:
         """Record an upload in the audit log, and then send it."""
@@ -62,7 +74,8 @@ class Transfers:
         for tries in range(TRIES):
             with self.audit.upload(upload, is_resend=tries > 0) as recorded:
                 offer = partial(self._offer, upload, recorded, directive)
-                verdict = self._retry("An upload", offer, directive)
+                sizes = _sizes(upload)
+                verdict = self._retry("An upload", offer, directive, sizes)
             if verdict.outcome != pb.Verdict.RESEND:
                 break
         else:
@@ -71,7 +84,7 @@ class Transfers:
                 "and the coordinator's."
             )
         # The coordinator's gRPC keeps up to a megabyte for each connection that has uploaded.
-        if directive.run_info.site.count > limits.TRANSFERS:
+        if _has_many_sites(directive):
             self.close()
         return verdict
 
@@ -101,9 +114,19 @@ class Transfers:
         raise _Truncated
 
     def _retry[Result](
-        self, call: str, attempt: Callable[[_Stub], Result], directive: Directive
+        self,
+        call: str,
+        attempt: Callable[[_Stub], Result],
+        directive: Directive,
+        sizes: Iterable[int],
     ) -> Result:
         """Retry over a broken link, until the directive is withdrawn."""
+        is_small = (total <= limits.SHARED_BYTES for total in accumulate(sizes))
+        if _has_many_sites(directive) and all(is_small) and (shared := self._link()):
+            try:
+                return attempt(_Stub(shared))
+            except grpc.RpcError, _Truncated, ValueError:  # the last, if it has been closed
+                directive.check()
         permanent, failures = PermanentErrors(call), 0
         while True:
             if not self._stub:
@@ -119,6 +142,15 @@ class Transfers:
             directive.pause(pause_after(failures := failures + 1))
             if failures == 3:
                 log.warning("a transfer broke; it will resume when the link is back")
+
+
+def _has_many_sites(directive: Directive) -> bool:
+    return directive.run_info.site.count > limits.TRANSFERS
+
+
+def _sizes(upload: Upload) -> Iterator[int]:
+    yield upload.first.ByteSize()
+    yield from map(len, upload.tensors)
 
 
 def _chunks_from(stub: _Stub, blob: Blob, directive: Directive, offset: int) -> Iterator[Bytes]:

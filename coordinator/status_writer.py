@@ -44,6 +44,8 @@ class StatusWriter:
         self._logged = ""
         self._stalls: dict[str, Progress] = {}
         """The last that was logged for each worker."""
+        self._shown: dict[str, tuple[object, WorkerStatus]] = {}
+        """What each worker's last status was made from, and that status. Most do not change."""
 
     async def report_forever(self) -> None:
         try:
@@ -82,12 +84,17 @@ class StatusWriter:
     def _worker(self, entry: Entry) -> WorkerStatus:
         run = self._loop.run
         state = _activity(run.scheduler, entry.name) if entry.key else listed_state(entry)
-        worker = WorkerStatus.of(entry.name, state, run.state.members.sites.get(entry.name))
         roster, now = run.scheduler.roster, run.scheduler.now
-        if failure := roster.failures.get(entry.name):
+        member, failure = run.state.members.sites.get(entry.name), roster.failures.get(entry.name)
+        progress = roster.progress.get(entry.name) if state in ("training", "evaluating") else None
+        facts = state, failure, progress, member and (member.examples, member.anchor)
+        if not progress and (last := self._shown.get(entry.name)) and last[0] == facts:
+            return last[1]
+        worker = WorkerStatus.of(entry.name, state, member)
+        self._shown[entry.name] = facts, worker
+        if failure:
             worker.failure, worker.traceback = failure
-        progress = roster.progress.get(entry.name)
-        if progress and state in ("training", "evaluating"):
+        if progress:
             worker.step, worker.batches = progress.step, progress.batches
             worker.stalled = int(progress.stalled(now, roster.lease))
             if worker.stalled and self._stalls.get(entry.name) != progress:

@@ -34,12 +34,11 @@ class Trial:
     def __init__(self, run: Run, sites: int, chosen: int, megabytes: float) -> None:
         self.run, self.sites, self.chosen = run, sites, chosen
         self.port, self.health = free_port(), f"127.0.0.1:{free_port()}"
-        self.stalls = [0.0]
+        self.stalls, self.silent, self._status_version = [0.0], 0, object()
         fedstride.write_job(run, Work(megabytes, sites, rounds=10_000))
         self.invite()
         self.coordinator = self.start_coordinator()
-        program = executable, "-m", "benchmarks.programs.crowd"
-        self.crowd = run.start("crowd", *program, "invitations", "counts.json")
+        self.crowd: Process | None = None
 
     def invite(self) -> None:
         names = "".join(f"site-{index}\n" for index in range(self.sites))
@@ -61,11 +60,21 @@ class Trial:
         path = self.run.folder / "state/metrics.jsonl"
         return path.read_bytes().count(b"\n") if path.exists() else 0
 
-    def wait(self, condition: Callable[[], bool]) -> tuple[float, float, float]:
+    def read_status(self) -> None:
+        """Note the most workers that the coordinator has taken for silent at once."""
+        path = self.run.folder / "state/status.json"
+        if path.exists() and (version := files.version(path)) != self._status_version:
+            self.silent = max(self.silent, path.read_bytes().count(b'"state":"silent'))
+            self._status_version = version
+
+    def wait(
+        self, condition: Callable[[], bool], *, probes: bool = True
+    ) -> tuple[float, float, float]:
         """The seconds until it holds, and the CPU seconds of the coordinator and of the crowd."""
 
         def clocks() -> tuple[float, float, float]:
-            return time.monotonic(), self.coordinator.cpu_seconds(), self.crowd.cpu_seconds()
+            crowds = self.crowd.cpu_seconds() if self.crowd else 0
+            return time.monotonic(), self.coordinator.cpu_seconds(), crowds
 
         def probe() -> bool:
             # The health check is answered by the event loop that reads the heartbeats.
@@ -73,22 +82,26 @@ class Trial:
             with suppress(grpc.RpcError):  # before the coordinator serves
                 health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
                 self.stalls.append(time.monotonic() - began)
+            self.read_status()
             return condition()
 
         with grpc.insecure_channel(self.health, [("grpc.enable_http_proxy", 0)]) as channel:
             before = clocks()
-            self.run.wait_until(probe, timeout_seconds=240)
+            self.run.wait_until(probe if probes else condition)
             seconds, own, crowds = (now - then for now, then in zip(clocks(), before, strict=True))
         return seconds, own, crowds
 
     def connect(self) -> None:
+        program = executable, "-m", "benchmarks.programs.crowd"
+        self.crowd = self.run.start("crowd", *program, "invitations", "counts.json")
         seconds, cpu, _ = self.wait(lambda: self.counts().connected == self.sites)
-        show("Start, and enrol and connect them all", f"{seconds:.0f} s ({cpu:.0f} CPU s)")
+        show("Enrol and connect them all", f"{seconds:.0f} s ({cpu:.0f} CPU s)")
 
-    def idle(self) -> None:
-        until = time.monotonic() + 2 * beat_seconds(DEFAULT_LEASE, self.sites)
-        seconds, cpu, _ = self.wait(lambda: time.monotonic() > until)
-        show("Coordinator's CPU, idle with all connected", f"{cpu / seconds:.1%} of a core")
+    def idle(self, who: str) -> None:
+        self.wait((self.run.folder / "state/status.json").exists)
+        until = time.monotonic() + beat_seconds(DEFAULT_LEASE, self.sites)
+        seconds, cpu, _ = self.wait(lambda: time.monotonic() > until, probes=False)
+        show(f"Coordinator's CPU, idle with {who}", f"{cpu / seconds:.1%} of a core")
 
     def train(self) -> None:
         (self.run.folder / "ready").touch()
@@ -104,7 +117,8 @@ class Trial:
         show("The clients' own CPU for a chosen worker", f"{crowds * each:.2f} ms")
         counts = self.counts()
         show("Missed heartbeats", f"{counts.missed}; the longest gap is {counts.longest_gap:.1f} s")
-        show("Streams that broke", f"{counts.connections - self.sites}")
+        broken = counts.connections - self.sites
+        show("Leases that ran out; streams that broke", f"{self.silent}; {broken}")
         show("Longest stall of the coordinator's event loop", f"{max(self.stalls):.2f} s")
         show("Coordinator's peak memory", f"{self.coordinator.peak_mb:,.0f} MB")
 
@@ -136,8 +150,9 @@ def main() -> None:
     print("| Measure | Result |\n| --- | --- |")
     with Run(DEFAULT_FOLDER) as run:
         trial = Trial(run, **vars(parser.parse_args()))
+        trial.idle("all invited")
         trial.connect()
-        trial.idle()
+        trial.idle("all connected")
         trial.train()
         trial.restart()
 

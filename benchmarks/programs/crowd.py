@@ -9,7 +9,7 @@ import gc
 import resource
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from pydantic import BaseModel
 
-from fedstride.common import allocator
+from fedstride.common import allocator, limits
 from fedstride.common.job.conflicts import WORKER_FEATURES
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob
@@ -30,7 +30,7 @@ from fedstride.proto.federation_pb2_grpc import FederationStub
 from fedstride.worker.rpc.channel import DEFAULT_LEASE, channel_arguments
 from fedstride.worker.rpc.link import beat_seconds, retry_seconds
 
-ENROLLING = 16  # at once
+ENROLLING = 128  # at once
 TRANSFERRING = 64  # at once, or this one process would hold a thousand models
 
 
@@ -55,12 +55,13 @@ class Client:
         while True:
             with suppress(grpc.aio.AioRpcError):
                 async with grpc.aio.secure_channel(*self._arguments) as channel:
-                    if await self._attend(FederationStub(channel).Attend(), ready):
+                    if await self._attend(channel, ready):
                         return
             self._failures += 1
             await asyncio.sleep(retry_seconds(self._failures, self._sites))
 
-    async def _attend(self, stream: Any, ready: asyncio.Event) -> bool:
+    async def _attend(self, channel: Any, ready: asyncio.Event) -> bool:
+        stream: Any = FederationStub(channel).Attend()
         run_info = (await stream.read()).run_info
         self._sites, self._failures = run_info.site.count, 0
         self._digest = self._digest or Manifest.from_proto(run_info.manifest).digest
@@ -77,7 +78,7 @@ class Client:
                     await stream.code()
                     return True
                 if directive.HasField("assignment"):
-                    working = asyncio.create_task(self._echo(directive))
+                    working = asyncio.create_task(self._echo(channel, directive))
             return False
         finally:
             self._counts.connected -= 1
@@ -98,10 +99,16 @@ class Client:
             await stream.write(pb.Heartbeat(dismissed=True))
             await stream.done_writing()
 
-    async def _echo(self, directive: pb.Directive) -> None:
-        """On a new connection, as a worker in a large federation does."""
+    async def _echo(self, shared: Any, directive: pb.Directive) -> None:
+        """On a new connection unless the model is small, as a worker among many sites does."""
+        is_small = directive.assignment.start.size <= limits.SHARED_BYTES
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the round will lack it
-            async with self._turn, grpc.aio.secure_channel(*self._arguments) as channel:
+            async with (
+                self._turn,
+                nullcontext(shared)
+                if is_small
+                else grpc.aio.secure_channel(*self._arguments) as channel,
+            ):
                 await echo(channel, directive, self._digest)
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
 
+from fedstride.common import limits
 from fedstride.coordinator.connections import Connections
 from fedstride.coordinator.membership.site_table import Entry
 from fedstride.coordinator.rounds.round import Wait
@@ -16,6 +17,7 @@ from fedstride.coordinator.run.actions import Notify, Withdraw
 from fedstride.coordinator.run.executor import Executor
 
 _REST = 20  # times as long as a decision to wait took, before the next
+_LONGEST_REST = TICK / limits.SITES  # seconds for each site
 
 
 class Loop:
@@ -67,7 +69,7 @@ class Loop:
                 outcome, self.waiting = None, action.reason if isinstance(action, Wait) else ""
                 match action:
                     case Wait():
-                        await self._await_news(min(rest, TICK))
+                        await self._await_news(min(rest, _LONGEST_REST * len(self._invited)))
                     case Notify(names):
                         self._notify(names)
                     case Withdraw(names):

@@ -10,6 +10,7 @@ import resource
 import sys
 import time
 from contextlib import nullcontext, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from fedstride.common.transport.credentials import Credential, key_to_pem, new_k
 from fedstride.common.transport.grpc_io import SERVICE, frame, reader
 from fedstride.proto import federation_pb2 as pb
 from fedstride.proto.federation_pb2_grpc import FederationStub
-from fedstride.worker.rpc.channel import DEFAULT_LEASE, channel_arguments
+from fedstride.worker.rpc.channel import DEFAULT_LEASE, channel_arguments, pause_after
 from fedstride.worker.rpc.link import beat_seconds, retry_seconds
 
 ENROLLING = 128  # at once
@@ -136,8 +137,16 @@ async def enrol(path: Path, turn: asyncio.Semaphore) -> Credential:
         builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
         signed = builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.DER)
         request = pb.EnrolRequest(signing_request=signed)
-        async with grpc.aio.secure_channel(*channel_arguments(invitation, DEFAULT_LEASE)) as link:
-            reply = await FederationStub(link).Enrol(request, wait_for_ready=True)
+        arguments = channel_arguments(invitation, DEFAULT_LEASE)
+        for failures in count(1):
+            try:
+                async with grpc.aio.secure_channel(*arguments) as channel:
+                    reply = await FederationStub(channel).Enrol(request)
+                    break
+            except grpc.aio.AioRpcError as error:
+                if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+                    raise
+            await asyncio.sleep(pause_after(failures))
     return invitation.model_copy(update={"chain": reply.chain.decode(), "key": key_to_pem(key)})
 
 

@@ -104,6 +104,10 @@ def listen_for_workers(
             ("grpc.so_reuseport", 0),  # or two coordinators would share a port silently
             ("grpc.max_concurrent_streams", limits.STREAMS_PER_CONNECTION),
             ("grpc.max_allowed_incoming_connections", connections),
+            # After a restart all workers call at once, and each that is dropped costs a handshake.
+            ("grpc.server.max_pending_requests", limits.SITES),
+            ("grpc.server.max_pending_requests_hard_limit", limits.CONNECTIONS),
+            ("grpc.server_max_unrequested_time_in_server", 120),  # seconds
             ("grpc.max_connection_idle_ms", 3_600_000),  # with no call, so never a worker's stream
             ("grpc.server_handshake_timeout_ms", 20_000),
         ]

@@ -2,6 +2,7 @@
 
 import errno
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -40,6 +41,14 @@ class TaskError(SharedError):
     """The user's own code raised its `__cause__`, whose traceback is shown."""
 
 
+class CodeFailure(FedstrideError):
+    """What went wrong in the process that runs a job's code."""
+
+    def __init__(self, text: str, trace: str = "") -> None:
+        super().__init__(text)
+        self.trace = trace
+
+
 @contextmanager
 def users_code() -> Iterator[None]:
     try:
@@ -65,6 +74,15 @@ def requiring_extra(extra: str) -> Iterator[None]:
         if getattr(sys, "frozen", False):
             remedy = "Build a worker binary that includes it."
         raise SharedError(f"This needs {error.name}, which is not installed. {remedy}") from None
+
+
+def traceback_of(error: BaseException) -> str:
+    """The traceback to show with it, or nothing if its text explains it."""
+    if isinstance(error, CodeFailure):
+        return error.trace
+    is_explained = isinstance(error, FedstrideError) or getattr(error, "filename", None)
+    shown = error.__cause__ if isinstance(error, TaskError) else None if is_explained else error
+    return "".join(traceback.format_exception(shown)) if shown else ""
 
 
 def describe(error: BaseException) -> str:

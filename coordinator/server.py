@@ -1,9 +1,10 @@
 """Puts a coordinator together, and serves one job to its end, or a queue of them for good."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,9 +20,10 @@ from fedstride.coordinator.membership.authority import Authority
 from fedstride.coordinator.membership.sites import Sites
 from fedstride.coordinator.rpc import identity_check, service
 from fedstride.coordinator.rpc.websocket import WebSocketServer
+from fedstride.coordinator.run import job_process
+from fedstride.coordinator.run.delegated_code import DelegatedCode
 from fedstride.coordinator.run.executor import Executor
 from fedstride.coordinator.run.job_code import JobCode
-from fedstride.coordinator.standing import job_process
 from fedstride.coordinator.standing.dispatcher import Dispatcher, Watching
 from fedstride.coordinator.standing.queue import Queue
 from fedstride.coordinator.status_writer import Watch, drive_and_report
@@ -47,10 +49,9 @@ def serve(
 ) -> None:
     """Serves the job, whose files are in `folder`. `watch` is first called once it listens."""
 
-    async def run() -> None:
+    async def run(code: JobCode) -> None:
         async with _listening(state, host, job.workers.lease) as (connections, start):
             # A task imports torch, which takes seconds; `invite` works from here on.
-            code = JobCode(job, folder, state, host.device, host.threads)
             connections.add(loop := Loop(Executor(state, code), connections))
             await drive_and_report(loop, watch, start())
 
@@ -58,7 +59,8 @@ def serve(
     state.create()
     with state.locked():
         state.claim(simulated=False)
-        asyncio.run(run())
+        with _job_code(job, folder, state, host) as code:
+            asyncio.run(run(code))
     log.info("done: %s", state.result())
 
 
@@ -76,6 +78,23 @@ def serve_queue(state: CoordinatorFolder, host: Host, watching: Watching) -> Non
     with state.locked():
         job_process.start_server()
         asyncio.run(run())
+
+
+@contextmanager
+def _job_code(job: Job, folder: Path, state: CoordinatorFolder, host: Host) -> Iterator[JobCode]:
+    """A task runs in another process, unless this one has imported torch already."""
+    code = JobCode(job, folder, state, host.device, host.threads)
+    if not job.task or "torch" in sys.modules:
+        yield code
+        return
+    # A fork repeats no import. It is safe only before gRPC has started, and not on macOS.
+    methods = iter(["fork"] if sys.platform == "linux" else [])
+
+    def start(code: JobCode) -> job_process.JobProcess:
+        return job_process.JobProcess(code, Path.cwd(), "", next(methods, "spawn"))
+
+    with closing(DelegatedCode(code, start)) as delegated:
+        yield delegated.code
 
 
 def _tune_allocator() -> None:

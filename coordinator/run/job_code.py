@@ -1,6 +1,6 @@
 """All of a run's work that executes its user's code: the task's, and an algorithm's.
 
-Its arguments and results can be pickled, so a standing coordinator gives it a process of its own.
+Its arguments and results can be pickled, so a coordinator can give it a process of its own.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from fedstride.common import limits
 from fedstride.common.algorithm import GlobalRound
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job.bundle import Bundle
-from fedstride.common.job.schema import Job
+from fedstride.common.job.schema import BUILT_IN, Job
 from fedstride.common.job.source import code_of
 from fedstride.common.loading import import_algorithm
 from fedstride.common.storage.blobs import Blob, Bytes, read_chunks
@@ -54,6 +54,9 @@ class Opened(NamedTuple):
     """Empty while the data is being described, and None if it never is."""
     fit_summary: str = ""
     """Set if the analysis has fitted the model, so that no round trains it."""
+    needs_code: bool = True
+    """Whether any of the user's code runs between the start and `save`."""
+    guesses_roles: bool = False
 
 
 class JobCode:
@@ -63,6 +66,7 @@ class JobCode:
         """`files` is where the job's files are. Nothing is imported before `open`."""
         self._given, self._files, self._folder = job, files, folder
         self._analyser: Analyser | None = None
+        self._host: TaskHost | None = None
         self._device, self._threads = device, threads
 
     def open(self) -> Opened:
@@ -81,6 +85,24 @@ class JobCode:
         if code:
             resume.adopt_code(opened.state, code, store.put(bundle) if bundle else None)
         return opened
+
+    def take_over(self, opened: Opened) -> None:
+        """Get ready for the rounds of a run that is open, with no task."""
+        job, state, packing = opened.job, opened.state, opened.manifest.moving
+        self._job, self._state, self._packing = job, state, packing
+        self._store, guesses = RunStore(self._folder), opened.guesses_roles
+        self._updater = GlobalUpdater(job, self._store, state, packing, guesses_roles=guesses)
+        self._pooling = Pooling(job.scores, None, job.privacy.secure_aggregation)
+
+    def open_to_save(self, opened: Opened) -> None:
+        """Build the task again, for a run that another process opened."""
+        host = self._host = self._task_host(opened.findings or b"")
+        host.build_model()
+        manifest = start.initial_weights(host.job, self._files, host).manifest
+        if difference := manifest.difference(opened.manifest, "now", "in the run"):
+            raise FedstrideError(f"The task cannot save the model, since {difference}.")
+        frozen = opened.state.model.frozen
+        host.open(frozen, RunStore(self._folder).path(frozen))
 
     def analyse(self, answers: Measure | None, masked: Sequence[Path]) -> bytes | None:
         assert self._analyser
@@ -108,16 +130,15 @@ class JobCode:
     ) -> Opened:
         if host:
             host.build_model()
-        job = self._job = host.job if host else self._given
+        job = host.job if host else self._given
         weights = start.initial_weights(job, self._files, host)
         state = start.open_state(store, job, weights, self._state if self._analyser else None)
         state.model.findings, manifest = (
             store.put([findings]) if findings else None,
             weights.manifest,
         )
-        self._store, self._state, self._packing = store, state, manifest.moving
         guesses = isinstance(weights, WeightsFile) and weights.guesses_roles
-        updater = GlobalUpdater(job, store, state, manifest.moving, guesses_roles=guesses)
+        self.take_over(opened := Opened(job, job, state, manifest, guesses_roles=guesses))
         if host:
             host.open(state.model.frozen, store.path(state.model.frozen))
         has_holdout = host is not None and host.holdout is not None
@@ -125,19 +146,14 @@ class JobCode:
         start.require_holdout(job, state, manifest, has_holdout=has_holdout)
         start.require_scored_data(job, has_tests=has_tests, has_holdout=has_holdout)
         own_scores, saves = (host.own_scores, host.saves) if host else (None, False)
-        self._updater, self._host = (
-            updater,
-            host if has_holdout or saves else None,
-        )  # or it is freed
-        self._pooling = Pooling(job.scores, own_scores, job.privacy.secure_aggregation)
+        self._host = host if has_holdout or saves else None  # or it is freed
+        self._pooling = self._pooling._replace(own_scores=own_scores)
         self._score_again()
-        return Opened(
-            job,
-            host.sent if host else job,
-            state,
-            manifest,
-            sums=updater.sums,
-            keeps_memory=updater.keeps_memory,
+        return opened._replace(
+            sent=host.sent if host else job,
+            needs_code=has_holdout or bool(own_scores) or job.algorithm.name not in BUILT_IN,
+            sums=self._updater.sums,
+            keeps_memory=self._updater.keeps_memory,
             has_tests=has_tests,
             has_own_scores=own_scores is not None,
             saves=saves,

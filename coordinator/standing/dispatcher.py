@@ -6,16 +6,17 @@ from contextlib import AbstractContextManager, AsyncExitStack, suppress
 from functools import partial
 
 from fedstride.common import logs
-from fedstride.common.errors import FedstrideError, describe
+from fedstride.common.errors import CodeFailure, FedstrideError, describe
 from fedstride.common.logs import log
 from fedstride.common.storage import files
 from fedstride.coordinator.connections import Connections
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.loop import Loop, in_thread
 from fedstride.coordinator.rounds.scheduler import TICK
+from fedstride.coordinator.run.delegated_code import DelegatedCode
 from fedstride.coordinator.run.executor import Executor
 from fedstride.coordinator.run.job_code import JobCode
-from fedstride.coordinator.standing.job_process import CodeFailure, JobProcess
+from fedstride.coordinator.run.job_process import JobProcess
 from fedstride.coordinator.standing.queue import Queue, QueuedJob, startable
 from fedstride.coordinator.standing.submission import read_submitted
 from fedstride.coordinator.status import Status, WorkerStatus
@@ -33,7 +34,7 @@ class Cancelled(FedstrideError):
 class RunningJob:
     def __init__(self, entry: QueuedJob, folder: CoordinatorFolder) -> None:
         self.entry, self._folder = entry, folder
-        self._process: JobProcess | None = None
+        self._process: DelegatedCode | None = None
         self._loop: Loop | None = None
         self._is_cancelled = False
 
@@ -78,7 +79,8 @@ class RunningJob:
             await enter(folder.locked())
             job = await in_thread(read_submitted, folder)
             code = JobCode(job, folder.snapshot, folder, device, threads)
-            process = self._process = await in_thread(JobProcess, code, folder.snapshot, name)
+            start = partial(JobProcess, folder=folder.snapshot, name=name)
+            process = self._process = await in_thread(DelegatedCode, code, start)
             stack.push_async_callback(self._close_process, process)
             if self._is_cancelled:
                 raise Cancelled
@@ -96,7 +98,7 @@ class RunningJob:
                 await loop.abandon(why)
                 raise
 
-    async def _close_process(self, process: JobProcess) -> None:
+    async def _close_process(self, process: DelegatedCode) -> None:
         self._process = None
         await in_thread(process.close)
 

@@ -2,12 +2,11 @@
 
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fedstride.common import shutdown
-from fedstride.common.errors import FedstrideError, TaskError, describe
+from fedstride.common.errors import describe, traceback_of
 from fedstride.common.logs import is_json, log, plain
 
 
@@ -23,17 +22,9 @@ def reporting_errors(process: str = "") -> Iterator[None]:
 
 
 def report_error(error: BaseException, process: str = "") -> None:
-    shown = _worth_a_traceback(error)
-    trace = "".join(traceback.format_exception(shown)) if shown else ""
+    trace = traceback_of(error)
     if is_json():
         log.error("%s", describe(error), extra={"fields": {"traceback": trace} if trace else {}})
     else:
         last = f"{process}: " * bool(process) + f"error: {describe(error)}"
         sys.stderr.write("".join(plain(line) + "\n" for line in [*trace.splitlines(), last]))
-
-
-def _worth_a_traceback(error: BaseException) -> BaseException | None:
-    if isinstance(error, TaskError):
-        return error.__cause__
-    is_explained = isinstance(error, FedstrideError) or getattr(error, "filename", None)
-    return None if is_explained else error

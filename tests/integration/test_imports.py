@@ -77,14 +77,16 @@ def test_a_job_that_names_weights_needs_neither_torch_nor_the_worker(fed, sectio
     assert fed.model()["w"].item() > 1
 
 
-def test_the_two_sides_of_a_task_never_import_each_other(fed):
-    fed.job("Line", 2, 1, algorithm={"name": "stride-plus"})
+def test_the_two_sides_of_a_task_never_import_each_other_nor_the_coordinator_torch(fed):
+    fed.job("SavedBowl", 2, 1, algorithm={"name": "stride-plus"})
     own = site(fed)
     options = ["--task", fed.task, "--state", own["state"], "--invite", own["invite"]]
     with coordinator(fed) as served, fresh(fed, "worker", *options) as worked:
         pass
     sides = {"fedstride.coordinator", "fedstride.worker"}
     assert (served & sides, worked & sides) == ({"fedstride.coordinator"}, {"fedstride.worker"})
+    assert "torch" not in served  # other processes build the initial weights, and save
+    assert (fed.state / "saved/w.txt").read_text() == str(fed.model()["w"].tolist())
     assert "ml_dtypes" not in served | worked  # it is slow to import, and float32 needs none
 
     for command in (["export", "1", "--out", "first.safetensors"], ["rollback", "1"]):

@@ -301,6 +301,11 @@ class Line(fedstride.Task):
         return (model["w"] - batch[0]).square().mean() / 2
 
 
+class SavedBowl(Bowl):
+    def save(self, model, folder):
+        (folder / "w.txt").write_text(str(model.state_dict()["w"].tolist()))
+
+
 class Flat(fedstride.Task):
     """Every example's gradient is `slope` in each of `width` weights, wherever they are."""
 

@@ -1,45 +1,40 @@
 """Runs a job's own code in a process of its own, so that no fault in it harms the coordinator."""
 
+import io
 import multiprocessing
 import os
 import pickle
+import sys
 import threading
-import traceback
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, cast
 
 from fedstride.common import allocator, logs, shutdown
-from fedstride.common.errors import FedstrideError, Halted, TaskError, describe
+from fedstride.common.errors import CodeFailure, Halted, describe, traceback_of
 from fedstride.coordinator.run.job_code import JobCode
 
 # The server imports torch once, and forks a process for each job. This one has gRPC's threads.
-_CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = [__name__, "fedstride.coordinator.run.task_host"]
-
-
-class CodeFailure(FedstrideError):
-    def __init__(self, text: str, trace: str = "") -> None:
-        super().__init__(text)
-        self.trace = trace
 
 
 def start_server() -> None:
     """Begin to import torch now, so that the first job need not wait for it."""
     from multiprocessing import forkserver
 
-    _CONTEXT.set_forkserver_preload(_PRELOADED)
+    forkserver.set_forkserver_preload(_PRELOADED)
     forkserver.ensure_running()
 
 
 class JobProcess:
     """Its `code` has JobCode's methods, and calls them in the process."""
 
-    def __init__(self, code: JobCode, folder: Path, name: str) -> None:
+    def __init__(self, code: JobCode, folder: Path, name: str, method: str = "forkserver") -> None:
         """The process works in `folder`, so that the task finds its files by relative paths."""
-        self._pipe, theirs = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_serve, args=(code, folder, name, theirs))
+        context: Any = multiprocessing.get_context(method)
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(code, folder, name, theirs))
         self._process.start()
         theirs.close()
         self.code = cast(JobCode, _Remote(self))
@@ -87,6 +82,8 @@ def _serve(code: JobCode, folder: Path, name: str, pipe: Connection) -> None:
     shutdown.on_signal(partial(logs.log.setLevel, "ERROR"))
     allocator.reuse_freed_buffers()
     os.chdir(folder)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # this process ends by a kill, with no flush
+        sys.stdout.reconfigure(line_buffering=True)
     multiprocessing.set_start_method(None, force=True)  # so that a DataLoader's is the usual one
     while True:
         try:
@@ -98,7 +95,4 @@ def _serve(code: JobCode, folder: Path, name: str, pipe: Connection) -> None:
         except Halted as halt:
             pipe.send((None, halt))
         except Exception as error:
-            shown = error.__cause__ if isinstance(error, TaskError) else error
-            is_plain = isinstance(shown, FedstrideError)
-            trace = "" if is_plain else "".join(traceback.format_exception(shown))
-            pipe.send((None, CodeFailure(describe(error), trace)))
+            pipe.send((None, CodeFailure(describe(error), traceback_of(error))))

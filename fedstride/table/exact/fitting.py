@@ -19,7 +19,6 @@ from fedstride.table.options import Options
 def fit(description: Description, options: Options, most_rounds: int) -> Asking[Fit]:
     first, left_out = terms.first_design(description.pooled, options)
     design, counts = yield from _settle_levels(first)
-    left_out |= dict.fromkeys(description.left_out, "a site has not described it")
     for name in (each.name for each in first.predictors if each.name not in design.columns):
         left_out[name] = "always the same in the rows that are used"
         log.warning("%s is left out: %s", name, left_out[name])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from fedstride.common.analysis.questions import Sums
 from fedstride.common.tensors.dtypes import Array
@@ -57,8 +58,8 @@ def _generalised_linear(design: Design, cases: Cases, eta: Array) -> tuple[float
         residuals, logs = y - weights, y * eta - weights
     gradient, information = _zeros(design)
     for rows, x in design.blocks(cases.values):
-        gradient += residuals[rows] @ x
-        information += (x.T * weights[rows]) @ x
+        gradient += np.einsum("i,ij", residuals[rows], x)
+        information += _cross_products(x, weights[rows])
     return float(logs.sum()), gradient, information
 
 
@@ -78,9 +79,14 @@ def _cox(design: Design, cases: Cases, eta: Array) -> tuple[float, Array, Array]
         running = (x * risks[rows, None]).cumsum(0) + carried
         carried, ends = running[-1], tied[rows] > 0
         means = running[ends] / at_risk[rows][ends, None]
-        gradient += (events[rows] - expected[rows]) @ x
-        information += (x.T * expected[rows]) @ x - (means.T * tied[rows][ends]) @ means
-    return float(events @ eta - tied @ np.log(at_risk)), gradient, information
+        gradient += np.einsum("i,ij", events[rows] - expected[rows], x)
+        information += _cross_products(x, expected[rows]) - _cross_products(means, tied[rows][ends])
+    return float((events * eta - tied * np.log(at_risk)).sum()), gradient, information
+
+
+def _cross_products(x: Array, weights: Array) -> Array:
+    """By torch, which keeps to the worker's --threads. NumPy's own threads stall on a busy host."""
+    return (torch.from_numpy(x.T * weights) @ torch.from_numpy(x)).numpy()
 
 
 def _zeros(design: Design) -> tuple[Array, Array]:

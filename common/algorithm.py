@@ -24,11 +24,11 @@ class LocalRound:
 
     number: int
     steps: int
-    """How many steps of the optimiser it takes."""
+    """How many steps of the optimiser it takes. Under `local.seconds`, a guess until `finish`."""
     lr: float
     """The job's `local.lr`, before any schedule."""
     gap: int
-    """Rounds since this worker's update last counted; 0 if none has."""
+    """Rounds since this worker's update last counted; 0 if none has. In asynchronous rounds, 1."""
     numbers: Mapping[str, float]
     """The coordinator's `Algorithm.numbers`."""
     parameters: list[Tensor]
@@ -38,6 +38,8 @@ class LocalRound:
     model: nn.Module
     optimizer: Any
     """The one whose steps are hooked. A script may have others."""
+    step_share: float | None = None
+    """Under `local.seconds`, the part of the round that the present step takes."""
     pace: float = 1.0
     """Set it in `begin` to multiply the optimiser's learning rates for this round."""
     betas: tuple[float, float] | None = None
@@ -101,6 +103,8 @@ class GlobalRound:
     """The share of the sites that took part."""
     sums: Mapping[str, Array] = field(default_factory=dict)
     """The contributors' `LocalRound.sums`, each times its share of the mean, added in float64."""
+    part: float = 1.0
+    """In asynchronous rounds, its updates for each site of the federation."""
 
 
 @dataclass

@@ -3,9 +3,10 @@
 from contextlib import suppress
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fedstride.common.errors import FedstrideError
+from fedstride.common.logs import listing
 from fedstride.common.storage import files
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.membership.site_table import Entry
@@ -44,10 +45,12 @@ class JobStatus(QueuedJob):
     round: int = 0
     rounds: int | None = None
     waiting_for: str = ""
+    never_counted: list[str] = Field([])
 
     def progress(self) -> str:
         has_rounds = self.rounds and self.state != "queued"
-        return self.state + f", {self.round} of {self.rounds} rounds finished" * bool(has_rounds)
+        state = self.state + f" without {listing(self.never_counted)}" * bool(self.never_counted)
+        return state + f", {self.round} of {self.rounds} rounds finished" * bool(has_rounds)
 
 
 class Status(BaseModel):
@@ -71,6 +74,8 @@ class Status(BaseModel):
     """The round of model.safetensors."""
     stale_model: str = ""
     """Says so if that is older than the run."""
+    never_counted: list[str] = []
+    """The sites of whose data the published model has seen nothing."""
     audit: dict[str, str] = {}
     """The last hash that each site gave of its audit log."""
     jobs: list[JobStatus] | None = None
@@ -122,6 +127,7 @@ def read_jobs(state: CoordinatorFolder, *, is_over: bool | None = None) -> list[
     for job in jobs:
         own = _written(state.run_folder(job.name))
         found.append(JobStatus(**dict(job), round=own.round, rounds=own.rounds))
+        found[-1].never_counted = own.never_counted if job.state == "done" else []
         if not job.is_over and not is_served:
             found[-1].waiting_for = "the coordinator is not running"
         elif job.state == "running":
@@ -178,5 +184,6 @@ def run_fields(state: RunState) -> dict[str, Any]:
         "best": state.model.best_or_last().round,
         "model": state.model.published.round if state.model.published else None,
         "stale_model": state.model.staleness(),
+        "never_counted": state.model.published.never_counted if state.model.published else [],
         "audit": dict(state.members.audit),
     }

@@ -425,6 +425,7 @@ class Assignment(_message.Message):
     START_IS_OWN_FIELD_NUMBER: _builtins.int
     START_IS_KEPT_FIELD_NUMBER: _builtins.int
     QUESTION_FIELD_NUMBER: _builtins.int
+    REPEAT_FIELD_NUMBER: _builtins.int
     train: _builtins.bool
     evaluate: _builtins.bool
     granted: _builtins.bool
@@ -439,6 +440,8 @@ class Assignment(_message.Message):
     """the coordinator keeps `start` for as long as it is this site's anchor"""
     question: _builtins.bytes
     """JSON; it is answered by a tally"""
+    repeat: _builtins.int
+    """in asynchronous rounds: how often the site has trained this global"""
     @_builtins.property
     def round_id(self) -> Global___RoundId: ...
     @_builtins.property
@@ -506,10 +509,11 @@ class Assignment(_message.Message):
         start_is_own: _builtins.bool = ...,
         start_is_kept: _builtins.bool = ...,
         question: _builtins.bytes = ...,
+        repeat: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "initial_personal", b"initial_personal", "own", b"own", "personal", b"personal", "round_id", b"round_id", "shared", b"shared", "start", b"start", "sums", b"sums"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "grid", b"grid", "initial_personal", b"initial_personal", "numbers", b"numbers", "own", b"own", "personal", b"personal", "probe", b"probe", "question", b"question", "retained", b"retained", "round_id", b"round_id", "shared", b"shared", "start", b"start", "start_is_kept", b"start_is_kept", "start_is_own", b"start_is_own", "sums", b"sums", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "arrays", b"arrays", "deltas", b"deltas", "evaluate", b"evaluate", "granted", b"granted", "grid", b"grid", "initial_personal", b"initial_personal", "numbers", b"numbers", "own", b"own", "personal", b"personal", "probe", b"probe", "question", b"question", "repeat", b"repeat", "retained", b"retained", "round_id", b"round_id", "shared", b"shared", "start", b"start", "start_is_kept", b"start_is_kept", "start_is_own", b"start_is_own", "sums", b"sums", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

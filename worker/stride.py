@@ -37,10 +37,13 @@ class Stride(Algorithm):
     def after_step(self, local: LocalRound) -> None:
         if local.frozen is not self._frozen:
             self._leave_out_frozen(local)
+        beta = self._beta
+        if local.step_share is not None:  # however many steps fit, they compound to the same
+            beta = math.expm1(math.log1p(beta) * local.steps * local.step_share)
         if self._parameters:
-            torch._foreach_lerp_(self._parameters, self._anchors, -self._beta)
+            torch._foreach_lerp_(self._parameters, self._anchors, -beta)
         for parameter in self._wide.values():
-            parameter.step(self._beta)
+            parameter.step(beta)
 
     def coefficient(self, steps: int, gap: int) -> float:
         """The beta that compounds, over `steps`, to the momentum for each round of the `gap`."""

@@ -36,6 +36,8 @@ OWN_MODELS = "to send each site's own model to the others"
 FEW_SITES = f"at most {limits.CROSS_SITES} sites"
 ALL_MASKED = f"at most {limits.MASKED_WORKERS} sites"
 TRAINING = "rounds of training"
+ONE_START = "a round's updates to start from the same global"
+KNOWN_STEPS = "each site's steps to be known beforehand"
 
 # What a feature can need of each worker's version. A change to one's meaning takes a new name.
 WORKER_FEATURES = (
@@ -48,6 +50,8 @@ WORKER_FEATURES = (
     PERSONAL := "personal-tensors",
     OWN_TRAINING := "own-training",
     ANALYSIS := "analysis",
+    TIMED_STEPS := "timed-steps",
+    TURNS := "asynchronous-rounds",
     STANDING := "standing",
 )
 
@@ -65,7 +69,7 @@ FEATURES = [
     Feature(
         MASKS,
         lambda job: job.privacy.secure_aggregation,
-        [FIXED_SHARES, SEVERAL, FEW],
+        [FIXED_SHARES, SEVERAL, FEW, ONE_START],
         {
             SINGLE_UPDATES: "which masks hide",
             PLAIN_NUMBERS: "and masked numbers do not compress",
@@ -76,13 +80,17 @@ FEATURES = [
     Feature(
         PER_SITE,
         lambda job: job.privacy.per_site,
-        [MEAN, TRAINING],
-        {WHOLE_UPDATES: "and no noise covers that", SITE_SCORES: "which are withheld"},
+        [MEAN, TRAINING, ONE_START],
+        {
+            WHOLE_UPDATES: "and no noise covers that",
+            SITE_SCORES: "which are withheld",
+            STEPS: "which is withheld",
+        },
     ),
     Feature(
         "privacy.per_example",
         lambda job: job.privacy.per_example,
-        [TASK, TRAINING],
+        [TASK, TRAINING, ONE_START, KNOWN_STEPS],
         {
             SITE_SCORES: "which are withheld",
             PLAIN_TRAINING: "and every step here is noised",
@@ -96,7 +104,7 @@ FEATURES = [
     Feature(
         "a median, trimmed mean or norm bound",
         lambda job: job.algorithm.is_robust,
-        [SINGLE_UPDATES],
+        [SINGLE_UPDATES, ONE_START],
         {
             MEAN: "since its noise is sized for a mean, and its clip is a norm bound already",
             WHOLE_UPDATES: "which a bad site would reach unchecked",
@@ -105,6 +113,7 @@ FEATURES = [
     Feature(
         CAP,
         lambda job: job.algorithm.max_share,
+        [ONE_START],
         rules_out={
             FIXED_SHARES: "or a dropout would change the shares, and two sums could be told apart",
             WHOLE_UPDATES: "which a large site would reach unchecked",
@@ -113,12 +122,39 @@ FEATURES = [
     Feature(
         "transport.compression",
         lambda job: job.transport.compression != "none",
-        [PLAIN_NUMBERS],
+        [PLAIN_NUMBERS, ONE_START],
         worker_feature=SITE_STATE,
     ),
     Feature("local.steps", lambda job: job.local.steps, worker_feature=SITE_STATE),
     Feature(
         "local.keep_optimizer", lambda job: job.local.keep_optimizer, worker_feature=SITE_STATE
+    ),
+    Feature(
+        "local.seconds",
+        lambda job: job.local.seconds,
+        [STEPS],
+        {
+            KNOWN_STEPS: "and these depend on the time",
+            FIXED_SHARES: "and these follow their steps too",
+        },
+        worker_feature=TIMED_STEPS,
+    ),
+    Feature(
+        "workers.buffer",
+        lambda job: job.workers.buffer,
+        rules_out={ONE_START: "and here each site goes at its own pace"},
+        worker_feature=TURNS,
+    ),
+    Feature("algorithm.beta", lambda job: job.algorithm.beta is not None, [KNOWN_STEPS]),
+    Feature(
+        "an algorithm with a step or a state of the coordinator's",
+        lambda job: job.algorithm.name not in ("stride-plus", "stride", "fedavg", "fedprox"),
+        [ONE_START],
+    ),
+    Feature(
+        "workers.per_round, quorum or deadline",
+        lambda job: job.workers.per_round or job.workers.quorum or job.workers.deadline,
+        [ONE_START],
     ),
     Feature("local.clip", lambda job: job.local.clip, [BATCH_GRADIENT]),
     Feature("local.accumulate", lambda job: job.local.accumulate > 1, [BATCHES]),
@@ -225,7 +261,7 @@ def refuse_idle_keys(job: Job) -> None:
     """For a job as a user wrote it. One that was stored holds every key, with defaults."""
     algorithm, privacy = job.algorithm, job.privacy
     scripts = "in a job that names weights and no task, since each site's script runs its own loop"
-    of_the_loop = "epochs", "steps", "batch_size", "clip", "accumulate", "precision"
+    of_the_loop = "epochs", "steps", "seconds", "batch_size", "clip", "accumulate", "precision"
     idle = [
         ("privacy.range", not privacy.secure_aggregation, f"without {MASKS}"),
         ("privacy.range", privacy.per_site, f"with {PER_SITE}, whose clip bounds each move"),

@@ -85,7 +85,10 @@ def _drop_replaced(table: dict[str, Any], change: Mapping[str, Any]) -> None:
     old, new = table.get("workers"), change.get("workers")
     if isinstance(old, dict) and isinstance(new, Mapping) and isinstance(new.get("sites"), list):
         old.pop("count", None)
-    for section, pair in (("local", {"epochs", "steps"}), ("algorithm", {"momentum", "beta"})):
+    for section, pair in (
+        ("local", {"epochs", "steps", "seconds"}),
+        ("algorithm", {"momentum", "beta"}),
+    ):
         old, new = table.get(section), change.get(section)
         if isinstance(old, dict) and isinstance(new, Mapping):
             is_own = ":" in str(new.get("name", old.get("name")))  # which may take both

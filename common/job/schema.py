@@ -187,6 +187,7 @@ class Workers(Section):
     sites: list[str] | None = Field(None, min_length=1, description="a list of the sites' names")
     per_round: Count | None = Field(None, description="a whole number from 1 to workers.count")
     quorum: Count | None = Field(None, description="a whole number from 1 to workers.per_round")
+    buffer: Count | None = Field(None, description="a whole number from 1 to workers.count")
     deadline: float | None = Field(None, gt=0, description="seconds, above 0")
     lease: float = Field(30.0, ge=1, le=86_400, description="seconds, from 1 to 86400")
     data: list[str] | None = Field(None, description="a list of paths, one for each worker")
@@ -222,6 +223,8 @@ class Workers(Section):
             )
         if self.chosen > self.count:
             raise ValueError(f"workers.per_round accepts at most workers.count, {self.count}")
+        if self.buffer and self.buffer > self.count:
+            raise ValueError(f"workers.buffer accepts at most workers.count, {self.count}")
         if self.quorum and self.quorum > self.chosen:
             raise ValueError(f"workers.quorum accepts at most the {self.chosen} chosen for a round")
         if self.data is not None and len(self.data) != self.count:
@@ -242,6 +245,7 @@ class Workers(Section):
 class Local(Section):
     epochs: Count | None = Field(None, description=WHOLE)
     steps: Count | None = Field(None, description=WHOLE)
+    seconds: float | None = Field(None, gt=0, le=10**6, description=POSITIVE)
     batch_size: Count = Field(32, description=WHOLE)
     lr: float = Field(0.05, ge=0, description="a number, 0 or more")
     schedule: Annotated[Literal["constant", "cosine", "linear"], any_case] = Field(
@@ -268,8 +272,8 @@ class Local(Section):
 
     @model_validator(mode="after")
     def _one_length(self) -> Local:
-        if self.epochs and self.steps:
-            raise ValueError("set local.epochs or local.steps, not both")
+        if sum(map(bool, (self.epochs, self.steps, self.seconds))) > 1:
+            raise ValueError("set one of local.epochs, local.steps and local.seconds")
         return self
 
 
@@ -369,6 +373,7 @@ class Job(Recipe):
         own = {"algorithm": {"average", "trim", "max_share"}}  # the coordinator's alone
         keys = self.model_dump(include=set(Recipe.model_fields), exclude=own, exclude_defaults=True)
         length = {"steps": local.steps} if local.steps else {"epochs": local.epochs or 1}
+        length = {} if local.seconds else length
         keys["seed"] = self.seed
         keys.setdefault("local", {}).update(length, batch_size=local.batch_size, lr=local.lr)
         if is_built_in := algorithm.name in BUILT_IN:

@@ -126,7 +126,7 @@ def shrinkage(length: float, bound: float) -> float:
     return 1.0 if length <= bound else bound / length
 
 
-def shares[Key](examples: Mapping[Key, int], most: float | None = None) -> dict[Key, float]:
+def shares[Key](examples: Mapping[Key, float], most: float | None = None) -> dict[Key, float]:
     """Shares by examples, with none above `most`. If sites are too few for that, all are equal."""
     sizes = sorted(filter(None, examples.values()), reverse=True)
     capped, rest, cap = 0, sum(sizes), max(most or 1.0, 1 / len(sizes))

@@ -27,6 +27,12 @@ class Contribution(NamedTuple):
     share: float
 
 
+class Origin(NamedTuple):
+    start: Path
+    has_current_arrays: bool
+    """Whether it was given the algorithm's present arrays, so that its sums fit the others'."""
+
+
 class Updates(NamedTuple):
     packing: Packing
     start: Path
@@ -35,6 +41,8 @@ class Updates(NamedTuple):
     """In the order of their sites, so that sums are the same in every run."""
     residue: Sequence[Mask] = ()
     """Under secure aggregation, the masks that cancel those left in their sum."""
+    origins: Sequence[Origin] = ()
+    """In asynchronous rounds, what each was trained from."""
 
 
 class Aggregator(ABC):

@@ -23,6 +23,7 @@ from fedstride.common.tensors.packing import Packing, Span
 from fedstride.common.tensors.sums import NO_SUMS, Sums
 from fedstride.coordinator.aggregation.aggregator import Aggregator, Mean, Updates
 from fedstride.coordinator.aggregation.algorithms import BUILT_IN
+from fedstride.coordinator.aggregation.buffered import Buffered
 from fedstride.coordinator.aggregation.private import MaskedMean
 from fedstride.coordinator.aggregation.robust import ROBUST
 from fedstride.coordinator.run.actions import Diverged, NextGlobal
@@ -34,6 +35,8 @@ AVERAGE_POWER = 6
 
 
 def aggregator_for(job: Job, updates: Updates) -> Aggregator:
+    if job.workers.buffer:
+        return Buffered(job, updates)
     if job.privacy.secure_aggregation:
         return MaskedMean(job, updates)
     kind = ROBUST[job.algorithm.aggregate] if job.algorithm.is_robust else Mean

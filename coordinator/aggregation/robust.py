@@ -80,7 +80,7 @@ ROBUST: dict[str, type[Robust]] = {"mean": Robust, "median": Median, "trimmed-me
 
 def scales_within(bound: float | str | None, updates: Updates) -> dict[str, list[float]]:
     """What shrinks each move to the bound. Buffers have other units, so they go by the median."""
-    packing, start, contributions, _ = updates
+    packing, start, contributions, *_ = updates
     if bound is None or not contributions:
         return dict.fromkeys(("trainable", "buffer"), [1.0] * len(contributions))
     found, scales = [lengths(packing, start, read_chunks(each.path)) for each in contributions], {}

@@ -12,7 +12,7 @@ from fedstride.common.job.schema import Recipe
 from fedstride.common.privacy.fixed_point import FixedPoint
 from fedstride.common.scoring.tally import word_count
 from fedstride.common.storage import files
-from fedstride.common.storage.blobs import CHUNK, Bytes, shared_map
+from fedstride.common.storage.blobs import CHUNK, Blob, Bytes, shared_map
 from fedstride.common.storage.partial_file import PartialFile, SpareFiles
 from fedstride.common.tensors.compression import Codec
 from fedstride.common.tensors.deltas import Lengths, finite, new_infinity
@@ -52,6 +52,9 @@ class Spool:
         """For the site's update, its own model, or else its masked tally."""
         path = self.path(round_.number, index)
         start = self._store.path(self._state.model.head.blob)
+        if given := round_.given.get(name):
+            path = self.path(given.round_id.round, index)
+            start = self._store.path(Blob.from_proto(given.start))
         if round_.is_own:
             return SpoolWriter(path, self._packing, start, None, self._spares, afresh=afresh)
         if not round_.trains:  # it is small, and the last pass's may lie here

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -74,8 +75,17 @@ class StridePlus(Sketching):
         return block.mean + block.kept["lead"]
 
     def conclude(self, closing: GlobalRound) -> None:
-        super().conclude(closing)
         move = self._move.totals
+        if closing.part < 1:  # asynchronous rounds add up, until there is an update for each site
+            kept, sketch = self.kept_arrays, closing.sums.get(SKETCH, np.zeros(0))
+            move, sketch = move + kept.get("move", 0), sketch + kept.get("sketch", 0)
+            if (part := self.numbers.get("part", 0.0) + closing.part) < 1:
+                self.kept_arrays |= {"move": move, "sketch": sketch}
+                self.numbers["part"] = part
+                return
+            # A sketch holds its own weight, so any scale within float16's range will do.
+            closing = replace(closing, sums={SKETCH: sketch / np.abs(sketch).max(initial=1e-30)})
+        super().conclude(closing)
         earlier = self.kept_arrays.get("moves", np.zeros((1, WIDTH)))  # the latest first
         # What the gradients added to the momentum. While it points on, the steps are too short.
         applied = self.numbers.get("momentum", 0.0) + self.numbers.get("ahead", 0.0)

@@ -106,16 +106,28 @@ class Assignments:
         return run_info
 
     def round_id(self, round_: Round, name: str) -> pb.RoundId:
-        return pb.RoundId(
-            run=self._state.run,
-            lineage=self._state.lineage,
-            round=round_.number,
-            attempt=round_.seats[name].attempt,
-            recipe=self.recipe_digest,
-            scored=_digest(round_.request, name) if round_.request else "",
-        )
+        if name in round_.given:
+            return round_.given[name].round_id
+        round_id = self._round_id(round_.number, round_.seats[name].attempt)
+        round_id.scored = _digest(round_.request, name) if round_.request else ""
+        return round_id
+
+    def turn(self, name: str, repeat: int) -> pb.Assignment:
+        """An asynchronous assignment. Its anchor counts as one round old, whatever has passed."""
+        assignment, number = self._training(name), self._state.round + 1
+        assignment.round_id.CopyFrom(self._round_id(number, repeat + 1))
+        assignment.evaluate, assignment.repeat = False, repeat
+        if assignment.HasField("anchor"):
+            assignment.anchor.round = number - 1
+        return assignment
+
+    def _round_id(self, number: int, attempt: int) -> pb.RoundId:
+        run, lineage, recipe = self._state.run, self._state.lineage, self.recipe_digest
+        return pb.RoundId(run=run, lineage=lineage, round=number, attempt=attempt, recipe=recipe)
 
     def of(self, round_: Round, name: str) -> pb.Assignment:
+        if name in round_.given:
+            return round_.given[name]
         match request := round_.request:
             case None:
                 assignment = self._training(name)

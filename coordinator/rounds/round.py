@@ -81,6 +81,8 @@ class Round:
         self.is_own = isinstance(request, OwnTraining)
         self._wanted = "updates" if self.trains else "models" if self.is_own else "scores"
         self.seats: dict[str, Seat] = {}
+        self.given: dict[str, pb.Assignment] = {}
+        """In asynchronous rounds, each site's own assignment."""
         self.accepted: dict[str, pb.Update] = {}
         self.rejected: dict[str, str] = {}
         self.reports: dict[str, pb.Update] = {}

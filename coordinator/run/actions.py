@@ -10,7 +10,7 @@ from fedstride.coordinator.rounds.round import Wait
 from fedstride.coordinator.rounds.secure_sum import SecureSum
 from fedstride.coordinator.run.metrics import FinalScores
 from fedstride.coordinator.run.scores import Pool
-from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, Delta
+from fedstride.coordinator.run.state import AlgorithmState, Checkpoint, Delta, Held
 from fedstride.proto import federation_pb2 as pb
 
 
@@ -55,6 +55,13 @@ class Spooled(NamedTuple):
     """Under secure aggregation, the masks that cancel those left in the sum."""
 
 
+class Stale(NamedTuple):
+    """The updates in an asynchronous run's buffer, each with its share."""
+
+    held: Sequence[Held]
+    shares: Sequence[float]
+
+
 class AddNoise(NamedTuple):
     """Store the noised mean of the clipped moves, and return its blob."""
 
@@ -69,7 +76,7 @@ class Aggregate(NamedTuple):
     Returns a NextGlobal, or Diverged.
     """
 
-    updates: Spooled | Blob
+    updates: Spooled | Stale | Blob
     closing: GlobalRound
 
 
@@ -104,7 +111,7 @@ class CountRounds(NamedTuple):
 
 
 class KeepModel(NamedTuple):
-    """Store the model that the site of this index sent in this round, and return its blob."""
+    """Move what the site of this index sent in this round into the store, and return its blob."""
 
     number: int
     site_index: int

@@ -49,6 +49,8 @@ class Line(RoundLine):
     bytes_up: int
     bytes_down: int
     train_loss: float | None
+    ages: list[int] = []
+    """In asynchronous rounds, by how many rounds the global of each of `workers` was behind."""
     test: Values = {}
     test_sites: list[str] = []
     sites_by_score: dict[str, list[str]] = {}
@@ -118,6 +120,8 @@ class FinalScores(BaseModel):
     """The same, of each site's fine-tuned model."""
     epsilon: float | None = None
     example_epsilon: float | None = None
+    never_counted: list[str] = []
+    """The sites that were asked, and of whose data the model has seen nothing."""
     task: str = ""
     """The digest of the task's code."""
     earlier_tasks: dict[int, str] = {}

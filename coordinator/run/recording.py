@@ -78,6 +78,7 @@ def final_scores(state: RunState, checkpoint: Checkpoint) -> FinalScores:
         holdout={**of_model.pooled("holdout")},
         epsilon=epsilon,
         example_epsilon=example_epsilon,
+        never_counted=state.members.never_counted(),
         task=state.code.digest,
         earlier_tasks=state.code.earlier,
         adapted=dict(sorted(state.code.adapted.items())),

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from fedstride.common.job.schema import BUILT_IN, Job
 from fedstride.common.logs import log
 from fedstride.common.storage.blobs import Blob
-from fedstride.coordinator.run.state import RunState
+from fedstride.coordinator.run.state import BufferState, RunState
 from fedstride.proto import federation_pb2 as pb
 
 
@@ -68,6 +68,8 @@ def adopt_job(state: RunState, job: Job) -> None:
         state.reset_algorithm()
     if not (state.privacy.release or job.privacy.secure_aggregation):
         state.privacy.close_round()
+    if not job.workers.buffer:
+        state.buffer = BufferState()
     _take(state, job, set(Job.model_fields))
 
 
@@ -85,7 +87,8 @@ def _take(state: RunState, job: Job, keys: set[str]) -> None:
 def _in_effect(job: dict[str, Any]) -> dict[str, Any]:
     """Each dotted key's value, with defaults filled in, so that spelling one out is no change."""
     flat = dict(_flattened(job, Job))
-    defaults: dict[str, object] = {"local.epochs": None if flat["local.steps"] else 1}
+    has_length = flat["local.steps"] or flat["local.seconds"]
+    defaults: dict[str, object] = {"local.epochs": None if has_length else 1}
     if built_in := BUILT_IN.get(flat["algorithm.name"]):
         defaults |= {f"algorithm.{key}": value for key, value in built_in.items()}
     return flat | {key: value for key, value in defaults.items() if flat.get(key) is None}

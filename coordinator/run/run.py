@@ -24,8 +24,13 @@ from fedstride.coordinator.run.scores import TRAIN_LOSS, Score, has_losses
 from fedstride.coordinator.run.scoring import Failure
 from fedstride.coordinator.run.selection import ModelSelection
 from fedstride.coordinator.run.site_budget import SiteBudget
-from fedstride.coordinator.run.state import Anchor, Checkpoint, Member, RunState
+from fedstride.coordinator.run.state import Checkpoint, Member, RunState
 from fedstride.proto import federation_pb2 as pb
+
+
+def per_step(update: pb.Update) -> float:
+    """An update's weight under local.seconds, so that more steps bring no more say (FedNova)."""
+    return update.examples / max(1, update.steps)
 
 
 class Run:
@@ -99,12 +104,7 @@ class Run:
         while not (stop := (yield from self.selection.early_stop())) and self._has_rounds_left():
             if self._last_close is None:
                 yield from self._begin()
-            self._follow_roster()
-            yield from self.selection.score_before_round()
-            round_ = yield from self._gather()
-            yield from self.selection.take_scores(self._in_site_order(round_.accepted))
-            if not (yield from self.selection.early_stop()):
-                yield from self._close(round_)
+            yield from self._next_round()
         if not stop:
             yield from self.selection.score_last_and_best()
             stop = yield from self.selection.early_stop()
@@ -112,6 +112,14 @@ class Run:
             return model.best_or_last() if self.job.stop.publish == "best" else model.head
         self.early_end = stop.reason
         return stop.result
+
+    def _next_round(self) -> Steps[None]:
+        self._follow_roster()
+        yield from self.selection.score_before_round()
+        round_ = yield from self._gather()
+        yield from self.selection.take_scores(self._in_site_order(round_.accepted))
+        if not (yield from self.selection.early_stop()):
+            yield from self._close(round_)
 
     def _has_rounds_left(self) -> bool:
         """Whether the job and its privacy budget allow another round."""
@@ -176,20 +184,23 @@ class Run:
         state.model.residual, state.algorithm = following.residual, following.algorithm
         state.privacy.close_round()
         for name, update in updates.items():
-            member = state.members.sites[name]
-            member.anchor = Anchor.after(update, start.blob)
-            if "personal" in update.state:
-                member.personal[round_.number] = Blob.from_proto(update.state["personal"])
+            (member := state.members.sites[name]).count(update, start.blob, round_.number)
+            if member.personal:
                 member.keep_personal(state.model.kept())
         if any(update.lost_memory for update in updates.values()):
             state.reset_algorithm()
         self._follow_roster()
-        assert self._last_close is not None and self.scheduler.time is not None
-        seconds, self._last_close = self.scheduler.time - self._last_close, self.scheduler.time
-        recording.open_lines(state, round_, updates, seconds)
+        for name in round_.seats.keys() & state.members.sites.keys():
+            state.members.sites[name].was_asked = True
+        recording.open_lines(state, round_, updates, self._seconds_since_close())
         yield from self.selection.commit(awaits_scores=self.scheduler.assignments.sites_evaluate)
         if any(update.examples for update in updates.values()):
             self.selection.ranking.require_metric(is_over=False)
+
+    def _seconds_since_close(self) -> float:
+        assert self._last_close is not None and self.scheduler.time is not None
+        seconds, self._last_close = self.scheduler.time - self._last_close, self.scheduler.time
+        return seconds
 
     def _aggregate(self, round_: Round, updates: Mapping[str, pb.Update]) -> Steps[NextGlobal]:
         """Ask for the next global. If no site has trained, it is the current one again."""
@@ -255,18 +266,23 @@ class Run:
             )
         # Under masks, the dropouts had their shares too.
         peers = round_.reports.keys() - round_.rejected.keys() if is_masked else trained
-        examples = {name: round_.reports[name].examples for name in peers}
+        examples: dict[str, float] = {name: round_.reports[name].examples for name in peers}
+        if self.job.local.seconds:
+            examples = {name: per_step(round_.reports[name]) for name in peers}
         parts = shares(examples, self.job.algorithm.max_share) if trained else {}
         by_index = {self._members[name]: parts[name] for name in trained}
         return Spooled(round_.number, by_index, round_.residue)
 
     def _closing(self, number: int, trained: Mapping[str, pb.Update]) -> GlobalRound:
+        contributors = [Contributor(each.examples, max(1, each.steps)) for each in trained.values()]
+        total, sites = self._federation_size()
+        return GlobalRound(number, self.job.local.lr, contributors, total, len(trained) / sites)
+
+    def _federation_size(self) -> tuple[float, int]:
+        """Its examples, and its sites that have any. One that has not answered is of mean size."""
         members = self.state.members.sites
         sizes = [member.examples for member in members.values() if member.examples is not None]
-        contributors = [Contributor(each.examples, max(1, each.steps)) for each in trained.values()]
-        total = sum(sizes) * len(members) / len(sizes)
-        turnout = len(trained) / max(1, len(members) - sizes.count(0))
-        return GlobalRound(number, self.job.local.lr, contributors, total, turnout)
+        return sum(sizes) * len(members) / len(sizes), max(1, len(members) - sizes.count(0))
 
     def _require_examples(self, number: int) -> None:
         sizes = [member.examples for member in self.state.members.sites.values()]

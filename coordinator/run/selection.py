@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from fedstride.common.errors import Halted
 from fedstride.common.job.schema import Job
-from fedstride.common.logs import log
+from fedstride.common.logs import listing, log
 from fedstride.common.privacy.accounting import SPENT
 from fedstride.coordinator.rounds.requests import Scoring
 from fedstride.coordinator.rounds.scheduler import Scheduler, Steps
@@ -23,7 +23,9 @@ from fedstride.proto import federation_pb2 as pb
 class ModelSelection:
     def __init__(self, job: Job, state: RunState, scheduler: Scheduler) -> None:
         self._job, self._state, self._model, self._scheduler = job, state, state.model, scheduler
-        expects_tests = scheduler.assignments.sites_evaluate and bool(job.task)
+        expects_tests = (
+            scheduler.assignments.sites_evaluate and bool(job.task) and not job.workers.buffer
+        )
         self.ranking = Ranking(job, state, expects_tests=expects_tests)
         self._divergence, self._scoring = Divergence(state.metrics), SiteScoring(scheduler)
         self.latest: Line | None = None
@@ -152,6 +154,12 @@ class ModelSelection:
         yield Commit()
         if summary := scores.summary(len(members.sites)):
             log.info("the model of round %d has %s", checkpoint.round, summary)
+        if is_new and (absent := scores.never_counted):
+            log.warning(
+                "the model is incomplete: no update of %s ever counted, so it has seen none of "
+                "that data. For a slow site, set local.seconds or workers.buffer, and more rounds.",
+                listing(absent),
+            )
 
     def _flaw(self, checkpoint: Checkpoint, *, needs_quorum: bool) -> Steps[str | None]:
         """Why the checkpoint is ruined. An earlier one that looks far better is scored alike."""

@@ -4,6 +4,7 @@ Each part has one owner. It knows its blobs, and what a rollback or a changed jo
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -201,8 +202,16 @@ class Member(BaseModel):
     examples: int | None = None
     ledger: Ledger = Ledger()
     """What a simulated site has spent. A real one keeps its own."""
+    was_asked: bool = False
+    """Whether a round has asked it for an update."""
     personal: dict[int, Blob] = {}
     """Names its personal tensors after each round that a kept checkpoint needs."""
+
+    def count(self, update: pb.Update, start: Blob, number: int) -> None:
+        """Take in an update that counts in round `number`."""
+        self.examples, self.anchor = update.examples, Anchor.after(update, start)
+        if "personal" in update.state:
+            self.personal[number] = Blob.from_proto(update.state["personal"])
 
     def personal_after(self, number: int) -> Blob | None:
         return self.personal.get(self._last_trained(number))
@@ -231,6 +240,12 @@ class MemberState(BaseModel):
                 self.sites[name] = Member(index=index)
         return [self.sites.pop(name) for name in self.sites.keys() - members.keys()]
 
+    def never_counted(self) -> list[str]:
+        """Those that were asked, and of whose data the model has seen nothing."""
+        return sorted(
+            x for x, member in self.sites.items() if member.was_asked and member.examples is None
+        )
+
     def anchors(self) -> Iterator[Anchor]:
         return filter(None, (member.anchor for member in self.sites.values()))
 
@@ -247,6 +262,66 @@ class MemberState(BaseModel):
         for member in self.sites.values():
             member.anchor = None
             member.keep_personal(kept)
+
+
+class Turn(BaseModel):
+    """A site's assignment in asynchronous rounds, as it was told."""
+
+    text: str
+    """In hexadecimal."""
+
+    @classmethod
+    def of(cls, assignment: pb.Assignment) -> Turn:
+        return cls(text=assignment.SerializeToString().hex())
+
+    @cached_property
+    def assignment(self) -> pb.Assignment:
+        return pb.Assignment.FromString(bytes.fromhex(self.text))
+
+    @property
+    def round(self) -> int:
+        return self.assignment.round_id.round
+
+    @property
+    def recipe(self) -> str:
+        return self.assignment.round_id.recipe
+
+    @property
+    def start(self) -> Blob:
+        return Blob.from_proto(self.assignment.start)
+
+    @property
+    def arrays(self) -> Blob | None:
+        return Blob.if_named(self.assignment.arrays)
+
+
+class Held(BaseModel):
+    """An update in the buffer."""
+
+    site: str
+    turn: Turn
+    report: str
+    """In hexadecimal."""
+    blob: Blob
+
+    @classmethod
+    def of(cls, site: str, turn: Turn, update: pb.Update, blob: Blob) -> Held:
+        return cls(site=site, turn=turn, report=update.SerializeToString().hex(), blob=blob)
+
+    @property
+    def update(self) -> pb.Update:
+        return pb.Update.FromString(bytes.fromhex(self.report))
+
+
+class BufferState(BaseModel):
+    turns: dict[str, Turn] = {}
+    held: list[Held] = []
+
+    def blobs(self) -> Iterator[Blob | None]:
+        for turn in self.turns.values():
+            yield from (turn.start, turn.arrays)
+        for each in self.held:
+            yield from (each.turn.start, each.blob)
 
 
 class CodeState(BaseModel):
@@ -362,6 +437,7 @@ class RunState(BaseModel):
     metrics: MetricState = MetricState()
     own: OwnState = OwnState()
     code: CodeState = CodeState()
+    buffer: BufferState = BufferState()
 
     @property
     def round(self) -> int:
@@ -369,7 +445,7 @@ class RunState(BaseModel):
         return self.model.head.round
 
     def blobs(self) -> list[Blob]:
-        parts = self.model, self.algorithm, self.privacy, self.own, self.code
+        parts = self.model, self.algorithm, self.privacy, self.own, self.code, self.buffer
         return [blob for part in parts for blob in part.blobs() if blob]
 
     def site_blobs(self, *, anchored: bool) -> list[Blob]:
@@ -389,6 +465,6 @@ class RunState(BaseModel):
         self.algorithm = AlgorithmState()
         self.privacy.close_round()
         self.members.roll_back(self.model.kept())
-        self.own = OwnState()
+        self.own, self.buffer = OwnState(), BufferState()
         self.code.roll_back(target.round)
         self.metrics.roll_back(target.round)

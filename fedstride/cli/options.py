@@ -14,6 +14,18 @@ PATH = click.Path(path_type=Path)
 FILE = click.Path(path_type=Path, dir_okay=False)
 
 
+class Seconds(click.ParamType[list[float]]):
+    """A list of times above 0, as text with commas or as Python's numbers."""
+
+    name = "seconds"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> list[float]:
+        parts = value if isinstance(value, (list, tuple)) else str(value).split(",")
+        return [click.FloatRange(1e-9, 1e6).convert(each, param, ctx) for each in parts]
+
+
 def option[Command: Callable[..., Any]](
     flag: str, *names: str, **settings: Any
 ) -> Callable[[Command], Command]:

@@ -64,11 +64,30 @@ def run(launch: Launch) -> None:
     help="How many sites train at once.  [default: enough for every core]",
 )
 @options.option("--ray", metavar="ADDRESS", help="Train on this Ray cluster, as in auto.")
-def simulate(launch: Launch, processes: int | None, ray: str | None) -> None:
+@options.option(
+    "--step-seconds",
+    type=options.Seconds(),
+    metavar="A,B,...",
+    help="Run on a virtual clock, on which a step takes so long at each site.",
+)
+@options.option(
+    "--round-trip",
+    type=click.FloatRange(0, 1e6),
+    default=0,
+    help="The seconds on that clock that each assignment takes beside its steps.",
+)
+def simulate(
+    launch: Launch,
+    processes: int | None,
+    ray: str | None,
+    step_seconds: list[float] | None,
+    round_trip: float,
+) -> None:
     """Run a job with no network, for many sites. The result is that of `run`."""
+    from fedstride.simulator.clock import Speeds
     from fedstride.simulator.simulation import simulate_job
 
-    simulate_job(launch, processes, ray)
+    simulate_job(launch, processes, ray, Speeds(step_seconds or (), round_trip))
 
 
 @_training

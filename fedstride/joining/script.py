@@ -22,6 +22,7 @@ from fedstride.proto import federation_pb2 as pb
 from fedstride.worker.training.losses import Losses
 from fedstride.worker.training.personal import load_inputs
 from fedstride.worker.training.schedule import Schedule
+from fedstride.worker.training.session import training_purpose
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ def _round(work: RoundWork, steps: int, ranks: Ranks) -> Round:
         number=number,
         rounds=rounds,
         site=Site(site.name, None, site.index, site.count),
-        seed=derive(recipe.seed, "train", number, site.index),
+        seed=derive(recipe.seed, training_purpose(work.assignment), number, site.index),
         options=recipe.options,
         is_own=work.assignment.HasField("own"),
         is_withdrawn=lambda: bool(ranks.agree(work.is_withdrawn())),

@@ -159,7 +159,9 @@ def _headline(status: Status) -> str:
     if status.jobs is not None:
         running = sum(job.state == "running" for job in status.jobs)
         return f"{status.state}: jobs running {running}, queued {len(status.jobs) - running}"
-    return f"{status.state}: {status.round} of {status.rounds or '?'} rounds finished"
+    absent = status.never_counted if status.state == "done" else []
+    state = status.state + f", but without any update of {listing(absent)}" * bool(absent)
+    return f"{state}: {status.round} of {status.rounds or '?'} rounds finished"
 
 
 def _details(status: Status) -> list[str]:

@@ -1,5 +1,6 @@
 """Puts a simulation together, and drives its run with sites that are always up and never late."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,6 +28,7 @@ from fedstride.coordinator.status_writer import snapshot
 from fedstride.launch import Launch, processes
 from fedstride.monitor.watching import watching
 from fedstride.proto import federation_pb2 as pb
+from fedstride.simulator.clock import Speeds, VirtualClock
 from fedstride.simulator.pool import InlinePool, Pool, ProcessPool
 from fedstride.simulator.site_results import write_site_results
 from fedstride.simulator.site_runner import Answer, SiteWork
@@ -36,10 +38,13 @@ from fedstride.worker.storage.store import find_inputs
 from fedstride.worker.training.task_session import Host
 
 
-def simulate_job(launch: Launch, runners: int | None, ray: str | None) -> None:
+def simulate_job(launch: Launch, runners: int | None, ray: str | None, speeds: Speeds) -> None:
     state, monitors, due = launch.state, launch.monitors, 0.0
     # The monitors start after the runners, since they may start threads.
-    with open_simulation(launch, runners, ray) as simulation, watching(state, monitors) as watch:
+    with (
+        open_simulation(launch, runners, ray, speeds) as simulation,
+        watching(state, monitors) as watch,
+    ):
 
         def report(stage: State, error: str = "") -> None:
             status = snapshot(simulation.run, stage, error)
@@ -62,11 +67,14 @@ def simulate_job(launch: Launch, runners: int | None, ray: str | None) -> None:
 
 
 @contextmanager
-def open_simulation(launch: Launch, runners: int | None, ray: str | None) -> Iterator[Simulation]:
+def open_simulation(
+    launch: Launch, runners: int | None, ray: str | None, speeds: Speeds | None = None
+) -> Iterator[Simulation]:
     """`runners` is how many sites train at once, and `ray` is the address of a cluster."""
     job, folder, state, device, threads, _ = launch
     job.require_task("simulate")
     data = job.workers.data_paths(folder)
+    (speeds := speeds or Speeds()).check(job.workers.count)
     state.create()
     with state.locked():
         state.claim(simulated=True)
@@ -79,7 +87,9 @@ def open_simulation(launch: Launch, runners: int | None, ray: str | None) -> Ite
         with _open_pool(host, size, state.path, ray) as pool:
             anchored = _is_anchored(job, folder)
             code = JobCode(job, folder, state, device, threads)
-            yield Simulation(Executor(state, code, keeps_anchors=anchored), pool, data, folder)
+            yield Simulation(
+                Executor(state, code, keeps_anchors=anchored), pool, data, folder, speeds
+            )
 
 
 @users_code()
@@ -104,12 +114,16 @@ def _open_pool(host: Host, size: int, state: Path, ray: str | None) -> Iterator[
 
 
 class Simulation:
-    def __init__(self, executor: Executor, pool: Pool, data: list[Path], folder: Path) -> None:
+    def __init__(
+        self, executor: Executor, pool: Pool, data: list[Path], folder: Path, speeds: Speeds
+    ) -> None:
         self._pool, self._data, self._folder = pool, data, folder
+        self._speeds, self._clock = speeds, VirtualClock(speeds)
         self._open(executor)
 
     def _open(self, executor: Executor) -> None:
         self._executor, self._analysts = executor, dict[str, Analyst]()
+        executor.also_kept = self._clock.site_state
         self.run, self._scheduler = executor.run, executor.run.scheduler
         count, roster = self.run.job.workers.count, self._scheduler.roster
         if len(roster.members) > count:
@@ -133,7 +147,7 @@ class Simulation:
 
     def _stage(self) -> Iterator[None]:
         outcome, finished = None, self.run.state.round
-        while action := self.run.advance(time.monotonic(), outcome):
+        while action := self.run.advance(self._time(), outcome):
             outcome = None
             match action:
                 case Wait():
@@ -160,8 +174,20 @@ class Simulation:
             for name in scheduler.round.unanswered:
                 self._answer_question(name)
             return
-        for work, answer in self._pool.run(list(map(self._site_work, scheduler.round.unanswered))):
-            self._receive(work.site.name, answer)
+        workers, clock = self.run.job.workers, self._clock
+        if not (self._speeds.step_seconds or workers.buffer):
+            for work, answer in self._pool.run([*map(self._site_work, scheduler.round.unanswered)]):
+                self._receive(work.site.name, answer)
+            return
+        asked = {name: scheduler.directive(name).assignment for name in scheduler.round.unanswered}
+        if new := [self._site_work(x) for x in asked if not clock.has_started(x, asked[x])]:
+            for work, answer in sorted(self._pool.run(new), key=lambda pair: pair[0].site.index):
+                clock.add(work, answer)
+        if arrival := clock.advance(TICK if workers.deadline else math.inf):
+            self._receive(arrival[0].site.name, arrival[1])
+
+    def _time(self) -> float:
+        return self._clock.now if self._speeds.step_seconds else time.monotonic()
 
     def _answer_question(self, name: str) -> None:
         """In this process, since the answers need no model."""
@@ -194,6 +220,7 @@ class Simulation:
             self._executor.spool.path(assignment.round_id.round, index),
             store.folder.checkpoints,
             member.ledger,
+            self._speeds.of(index),
         )
 
     def _member(self, name: str) -> Member:

@@ -37,6 +37,8 @@ class SiteWork(NamedTuple):
     """The folder for what it carries to its next round."""
     ledger: Ledger
     """What the site has spent of its privacy budget."""
+    step_seconds: float = 0
+    """What a step takes on the simulation's clock, if it has one."""
     kept: str = ""
     """The `kept` of its last answer."""
 
@@ -66,6 +68,7 @@ class SiteRunner:
         budget = SimulatedBudget(assignment.round_id.run, work.ledger)
         local = Work(session, assignment, lambda: work.inputs, partial(save, work.store))
         with self._sites.switched_to(work.site, assignment.train, work.kept):
+            session.trainer.step_seconds = work.step_seconds
             first, tensors = make_update(local, filters_for(session, budget))
         defect = move = None
         if tensors:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fedstride.common.job.schema import Local
 from fedstride.worker.training.hooks import scale_rates, undo
+from fedstride.worker.training.timing import StepTimer
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Schedule:
     number: int
     steps: int
 
-    def factor(self, step: int) -> float:
+    def factor(self, step: float) -> float:
         """What multiplies the learning rate at this step of the round, counted from 0."""
         if self.number > self.rounds:  # fine-tuning, which the schedule would leave no rate
             return 1.0
@@ -30,9 +31,13 @@ class Schedule:
         done = min(1.0, (elapsed - warmup) / (self.rounds - warmup))
         return 1 - done if self.local.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
 
-    def applied[T](self, optimizer: Any, steps: Iterable[T]) -> Iterator[T]:
+    def applied[T](
+        self, optimizer: Any, steps: Iterable[T], timer: StepTimer | None = None
+    ) -> Iterator[T]:
         """Yield each step's data, with the optimiser's rates scaled for that step."""
         for index, data in enumerate(steps):
-            changes = scale_rates(optimizer, self.factor(index))
+            changes = scale_rates(
+                optimizer, self.factor(timer.done * self.steps if timer else index)
+            )
             yield data
             undo(changes)

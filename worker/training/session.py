@@ -111,6 +111,11 @@ class Session:
         return Blob.of(self.weights.pack(self.weights.manifest.frozen)) == self.frozen
 
 
+def training_purpose(assignment: pb.Assignment) -> str:
+    """For the seed of its training. A site that trains one global again draws anew."""
+    return f"train {assignment.repeat}" if assignment.repeat else "train"
+
+
 def read_recipe(run_info: pb.RunInfo) -> Recipe:
     try:
         return Recipe.model_validate(from_table(run_info.recipe))

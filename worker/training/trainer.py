@@ -27,7 +27,7 @@ from fedstride.worker.training.optimizer_state import OptimizerState
 from fedstride.worker.training.personal import load_inputs
 from fedstride.worker.training.position import Cursor, grouped, no_batch
 from fedstride.worker.training.schedule import Schedule
-from fedstride.worker.training.session import LocalTrainer
+from fedstride.worker.training.session import LocalTrainer, training_purpose
 from fedstride.worker.training.step import (
     AnyOptimizer,
     PlainSGD,
@@ -35,6 +35,7 @@ from fedstride.worker.training.step import (
     Stepper,
     training_loss,
 )
+from fedstride.worker.training.timing import StepTimer
 
 PROBE_BATCHES = 8
 
@@ -63,7 +64,9 @@ class Trainer(LocalTrainer):
         self._test = None if test is None else batches(test)
         self.cursor: Cursor | None = None
         """The place in the data, where each round would otherwise repeat the first batches."""
-        if recipe.local.steps and not self._train.is_shuffled:
+        self.step_seconds = 0.0
+        """What a step takes on a simulation's clock, if it has one."""
+        if (recipe.local.steps or recipe.local.seconds) and not self._train.is_shuffled:
             self.cursor = Cursor(self._train, derive(recipe.seed, "stream", site.index))
         is_fitted = isinstance(task, BuiltInTask) and task.fitted
         if rounds and not (is_fitted or (self._train.examples and len(self._train))):
@@ -92,10 +95,10 @@ class Trainer(LocalTrainer):
         if assignment.probe and "loss" not in update.test and self._train.examples:
             update.first_loss, update.probed_examples = self._probe(inputs, check)
         if assignment.train and self._train.examples and len(self._train):
-            self._begin("train", number, inputs, self._train)
-            losses = self._train_round(assignment, inputs, hooks, check)
+            self._begin(training_purpose(assignment), number, inputs, self._train)
+            losses, update.steps = self._train_round(assignment, inputs, hooks, check)
             update.first_loss, update.train_loss = losses.first, losses.mean()
-            update.examples, update.steps = self._train.examples, self.steps
+            update.examples = self._train.examples
             update.defect = weights.refresh() or ""
         return update
 
@@ -129,8 +132,12 @@ class Trainer(LocalTrainer):
     @users_code()
     def _train_round(
         self, assignment: pb.Assignment, inputs: Inputs, hooks: AlgorithmHooks, check: Check
-    ) -> Losses:
-        local, number, steps = self._recipe.local, assignment.round_id.round, self.steps
+    ) -> tuple[Losses, int]:
+        """The losses, and the steps that were taken."""
+        local, number, timer = self._recipe.local, assignment.round_id.round, None
+        if local.seconds:
+            timer = StepTimer(local.seconds, inputs.state.get("steps"), self.step_seconds)
+        steps = timer.expected if timer else self.steps
         self._task.begin_round(self._model, number, self._rounds)
         new = self._task.optimizer if overrides(self._task, "optimizer") else PlainSGD
         optimizer = new(self._weights.trainable(), local.lr)
@@ -141,15 +148,17 @@ class Trainer(LocalTrainer):
             if kept and (saved := inputs.state.get("optimizer")):
                 kept.restore(saved)
             hooks.adjust(optimizer)
-            data = _checked(itertools.islice(self._stream(inputs), steps), check)
+            stream = _checked(self._stream(inputs), check)
+            data = timer.limit(stream, round_) if timer else itertools.islice(stream, steps)
             if local.is_scheduled:
-                data = Schedule(local, self._rounds, number, steps).applied(optimizer, data)
+                data = Schedule(local, self._rounds, number, steps).applied(optimizer, data, timer)
             losses = self._take_steps(optimizer, data, inputs, hooks)
         for parameter in parameters_of(self._model):
             parameter.grad = None
         self._state["optimizer"] = kept.pack() if kept else []
         self._state["position"] = [self.cursor.position()] if self.cursor else []
-        return losses
+        self._state["steps"] = [timer.state()] if timer else []
+        return losses, round_.steps
 
     def _stream(self, inputs: Inputs) -> Iterator[Any]:
         if not self.cursor:

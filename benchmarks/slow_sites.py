@@ -1,0 +1,106 @@
+"""Time to a target at ten skewed sites whose speeds span 10x: `python -m benchmarks.slow_sites`.
+
+It runs on the simulator's virtual clock. Each contender is tuned on one seed, and measured on three
+others. Each seed has its own split, so another site is the slowest.
+"""
+
+import logging
+import math
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from statistics import mean
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import fedstride
+from benchmarks.report import table
+from examples.fashion.task import FOLDER, Fashion, dataset, read
+from fedstride.common.job.reading import build_job, nested
+from fedstride.common.logs import start_logging
+from fedstride.coordinator.folder import CoordinatorFolder
+from fedstride.coordinator.run.asynchronous import AsynchronousRun
+from fedstride.coordinator.run.metrics import HistoryReader, Line
+from fedstride.launch import Launch
+from fedstride.monitor.watching import Monitors
+from fedstride.simulator.clock import Speeds
+from fedstride.simulator.simulation import open_simulation
+
+SITES, TARGET, TUNING_SEED, SEEDS = 10, 0.84, 9, (0, 1, 2)
+SPEEDS = Speeds(np.geomspace(0.01, 0.1, SITES).tolist(), round_trip=0.1)
+
+
+@cache
+def images(part: str) -> tuple[torch.Tensor, ...]:
+    return dataset(*read(FOLDER, part)).tensors
+
+
+class Skewed(Fashion):
+    """`slowest` is the accuracy on the slowest site's own mix of classes."""
+
+    def __init__(self, split: int) -> None:
+        labels = images("train")[1]
+        self.rows = fedstride.partition.dirichlet(labels, SITES, alpha=0.1, seed=split)
+        self.mix = labels[self.rows[-1]].bincount(minlength=10) * 10 / len(self.rows[-1])
+
+    def train_data(self, site: fedstride.Site) -> Any:
+        return torch.utils.data.Subset(TensorDataset(*images("train")), self.rows[site.index])
+
+    def holdout_data(self) -> DataLoader:
+        return DataLoader([images("t10k")], batch_size=None)
+
+    def metrics(self, model: torch.nn.Module, batch: Any) -> dict[str, Any]:
+        right = (model(batch[0]).argmax(1) == batch[1]).float()
+        return {"accuracy": right.mean(), "slowest": (right * self.mix[batch[1]]).mean()}
+
+
+class Outcome(NamedTuple):
+    seconds: float
+    rounds: int
+    slowest: float
+
+
+def fedbuff_shares(run: AsynchronousRun, held: list[Any], *_: float) -> Iterator[float]:
+    """The paper's: the buffer's mean, with each update times 1 / sqrt(1 + its age)."""
+    return ((run.state.round + 2 - each.turn.round) ** -0.5 / len(held) for each in held)
+
+
+def trial(seed: int, keys: dict[str, Any], limit: float) -> Outcome:
+    """Stops at the target, or after `limit` seconds on the virtual clock."""
+    given = {
+        "task": "benchmarks.slow_sites:Skewed",
+        "rounds": 10**6,
+        "seed": seed,
+        "options.split": seed,
+        "workers.count": SITES,
+    }
+    job = build_job(None, [nested(key, value) for key, value in (given | keys).items()])
+    is_rival = job.workers.buffer and job.algorithm.name == "fedavg"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.object(
+            AsynchronousRun, "_shares", fedbuff_shares if is_rival else AsynchronousRun._shares
+        ),
+    ):
+        state, seconds = CoordinatorFolder(Path(folder)), 0.0
+        lines, launch = (
+            HistoryReader(state.metrics, Line),
+            Launch(job, Path(), state, "cpu", 1, Monitors()),
+        )
+        with open_simulation(launch, 1, None, SPEEDS) as simulation:
+            try:
+                for line in (line for _ in simulation.rounds() for line in lines):
+                    seconds += line.seconds
+                    if line.holdout["accuracy"] >= TARGET:
+                        return Outcome(seconds, line.round, line.holdout["slowest"])
+                    if seconds > limit:
+                        break
+            except fedstride.FedstrideError:  # it diverged
+                pass
+    return Outcome(math.inf, 0, math.nan)

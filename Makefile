@@ -61,6 +61,9 @@ bench-race-tuning: $(READY)
 bench-lora: $(READY)
 	$(BIN)/python -m benchmarks.lora
 
+bench-slow-sites: $(READY)
+	$(BIN)/python -m benchmarks.slow_sites $(ARGS)
+
 convergence: $(READY)
 	$(BIN)/python -m benchmarks.convergence $(ARGS)
 

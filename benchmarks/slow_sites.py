@@ -4,14 +4,15 @@ It runs on the simulator's virtual clock. Each contender is tuned on one seed, a
 others. Each seed has its own split, so another site is the slowest.
 """
 
+import itertools
 import logging
 import math
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from statistics import mean
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -20,7 +21,6 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedstride
-from benchmarks.report import table
 from examples.fashion.task import FOLDER, Fashion, dataset, read
 from fedstride.common.job.reading import build_job, nested
 from fedstride.common.logs import start_logging
@@ -34,6 +34,18 @@ from fedstride.simulator.simulation import open_simulation
 
 SITES, TARGET, TUNING_SEED, SEEDS = 10, 0.84, 9, (0, 1, 2)
 SPEEDS = Speeds(np.geomspace(0.01, 0.1, SITES).tolist(), round_trip=0.1)
+LIMIT = 120.0  # virtual seconds
+CONTENDERS: dict[str, dict[str, list[Any]]] = {
+    "synchronous": {"local.steps": [10, 5, 3], "local.lr": [0.2, 0.4]},
+    "local.seconds": {"local.seconds": [0.5, 0.25], "local.lr": [0.2, 0.4]},
+    "workers.buffer": {"workers.buffer": [3], "local.steps": [30, 10], "local.lr": [0.2, 0.1]},
+    "FedBuff, plain SGD": {
+        "algorithm.name": ["fedavg"],
+        "workers.buffer": [10, 3],
+        "local.steps": [10, 30],
+        "local.lr": [0.1, 0.03],
+    },
+}
 
 
 @cache
@@ -104,3 +116,28 @@ def trial(seed: int, keys: dict[str, Any], limit: float) -> Outcome:
             except fedstride.FedstrideError:  # it diverged
                 pass
     return Outcome(math.inf, 0, math.nan)
+
+
+def tune(grid: dict[str, list[Any]]) -> dict[str, Any]:
+    """The fastest settings. A trial stops when it is slower than the best so far."""
+    trials = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    best, limit = trials[0], LIMIT
+    for keys in trials:
+        if (seconds := trial(TUNING_SEED, keys, limit).seconds) < limit:
+            best, limit = keys, seconds
+        print(f"  {keys}: {seconds:.1f} s", flush=True)
+    return best
+
+
+def main() -> None:
+    start_logging(level=logging.ERROR)
+    for name in sys.argv[1:] or CONTENDERS:
+        keys = tune(CONTENDERS[name])
+        outcomes = [trial(seed, keys, LIMIT) for seed in SEEDS]
+        each = ", ".join(f"{x.seconds:.1f} s ({x.slowest:.1%} at the slowest)" for x in outcomes)
+        median = statistics.median(x.seconds for x in outcomes)
+        print(f"{name}, {keys}: median {median:.1f} s of {each}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -23,6 +23,7 @@ class Request(BaseModel):
     rounds: int
     recipe: dict[str, Any]
     describes: bool
+    shares_tracebacks: bool
     task: str
     code_digest: str
     data: str | None

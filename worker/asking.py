@@ -27,6 +27,7 @@ def approved_choice(
     directive: Directive,
     download: Callable[[Blob], Path],
     say_waiting: Callable[[str], None],
+    shares_tracebacks: bool,
 ) -> Choice | None:
     """Wait for the owner's decision. None if the job has ended without their approval."""
     run_info, is_over = directive.run_info, directive.message.HasField("end")
@@ -37,6 +38,7 @@ def approved_choice(
         name=run_info.name,
         run=run_info.run,
         rounds=run_info.rounds,
+        shares_tracebacks=shares_tracebacks,
         describes=run_info.describes,
         recipe=from_table(run_info.recipe),
         task=offer.host.task if choice or not source else source.task,
@@ -61,7 +63,9 @@ def approved_choice(
     if choice:
         # Its files may have been edited while the job waited.
         if (now := tasks.find(run_info.task)) != choice:
-            return approved_choice(tasks, approvals, directive, download, say_waiting)
+            return approved_choice(
+                tasks, approvals, directive, download, say_waiting, shares_tracebacks
+            )
         return now._replace(approval=request.digest)
     assert source
     source.unpack(folder := approvals.approved_code)

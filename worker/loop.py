@@ -1,6 +1,7 @@
 """The worker loop: take a directive, fetch its global, train, return the update."""
 
 import os
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -141,10 +142,13 @@ class Worker:
         manifest, end = session.weights.manifest, directive.message.end
         names = (spec.name for spec in manifest.frozen.tensors)
         frozen = dict(zip(names, session.weights.pack(manifest.frozen), strict=True))
-        final = write_results(self._state, end, manifest, frozen, gather)
-        session.finish(self._work(session, directive, final), self._state.saved)
-        if end.own or manifest.personal.tensors:
-            keep_results(self._state, directive.run_info)
+        state, run_info = self._state, directive.run_info
+        final, is_whole = write_results(state, end, manifest, frozen, gather, run_info.findings)
+        is_own = end.own or manifest.personal.tensors
+        kept = keep_results(state, run_info, may_replace=is_whole) if is_own else None
+        session.finish(self._work(session, directive, final), state.saved)  # which may fail
+        if kept and state.saved.exists():
+            shutil.copytree(state.saved, kept / state.saved.name, copy_function=os.link)
 
     def _session_for(self, directive: Directive) -> Session | None:
         run_info = directive.run_info
@@ -198,8 +202,9 @@ class Worker:
             work.assignment.own.share = False
             log.warning("the site's own model stays here; --allow-cross-site would let it travel")
         upload = make_update(work, filters_for(session, self._budget, self._outbox, self._masking))
-        if work.assignment.train and "personal" in (state := upload.first.update.state):
-            self.transfers.store.keep_personal(Blob.from_proto(state["personal"]))
+        for name, blob in upload.first.update.state.items():
+            if name in ("personal", "model"):
+                self.transfers.store.keep_personal(Blob.from_proto(blob))
         return upload
 
     def _work(self, session: Session, directive: Directive, assignment: pb.Assignment) -> Work:

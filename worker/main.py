@@ -59,6 +59,7 @@ def task_planner(membership: Membership, tasks: SiteTasks) -> Planner:
             directive,
             partial(worker.transfers.download, directive=directive),
             lambda why: worker.link.announce(run_info, pb.Heartbeat(waiting=why)),
+            membership.policy.shares_tracebacks,
         )
         if not approved:
             return None

@@ -75,13 +75,15 @@ def _leaves(recipe: Recipe, request: Request) -> Iterator[str]:
         if request.rounds and recipe.algorithm.name not in BUILT_IN:
             yield f"any sums that the job's own algorithm asks for, {form}"
         yield "the numbers of examples and steps, and the mean of each loss and metric"
-        if recipe.scores:
-            yield f"counts and histograms of predictions, for {', '.join(recipe.scores)}, {form}"
+        scores = ", ".join(recipe.scores) or "any pooled scores that the task itself defines"
+        yield f"counts and histograms of predictions, for {scores}, {form}"
     if local.baseline or local.finetune:
         yield "the same scores of the models that this site trains for itself"
     if local.cross_site:
         yield "this site's own model, to all other sites, if its worker has --allow-cross-site"
     yield "for a failure, its type and its place in the code"
+    if request.shares_tracebacks:
+        yield "and its text and traceback, which may quote data, as --share-tracebacks allows"
     if request.is_brought and request.source and request.source.files:
         yield "whatever the job's own code sends: it runs with all the rights of this worker"
 

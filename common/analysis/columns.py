@@ -14,6 +14,7 @@ import numpy as np
 from fedstride.common import limits
 from fedstride.common.analysis.questions import Question, Sums
 from fedstride.common.analysis.union import LONGEST, answer_union
+from fedstride.common.analysis.values import as_column
 from fedstride.common.errors import SharedError
 from fedstride.common.tensors.dtypes import Array
 
@@ -52,13 +53,13 @@ ROUGH = Grid(0, 1e-12, 72)
 
 class Column:
     def __init__(self, given: Any, persons: Array | None, floor: int, keys: Keys) -> None:
-        values = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given).ravel()
+        values = as_column(given)
         self._floor, self._keys, self.names = floor, keys, list[str]()
         self.kind = {"M": "date", "O": "category", "U": "category"}.get(values.dtype.kind, "number")
         if self.kind == "category":
             places: dict[str, int] = {}
             codes = [
-                np.nan if x is None or x != x else places.setdefault(str(x), len(places))
+                np.nan if x is None else places.setdefault(str(x), len(places))
                 for x in values.tolist()
             ]
             values, self.names = np.array(codes), list(places)

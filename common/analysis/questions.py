@@ -3,12 +3,16 @@
 An answer travels as a tally, so it passes under masks, and its sum is exact in any order.
 """
 
+import base64
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
 
 from fedstride.common import limits
 from fedstride.common.errors import FedstrideError, SharedError
@@ -16,6 +20,7 @@ from fedstride.common.scoring.tally import DIGITS, Layout, State, Tally, read_la
 from fedstride.common.tensors.dtypes import Array
 
 _UNITS = 2.0 ** (48 * np.arange(DIGITS) - 120)  # a digit's 48 bits leave room for 2^15 additions
+_METADATA = "fedstride.findings"
 _LARGEST = 2.0**119
 
 type Sums = Mapping[str, Array]
@@ -44,6 +49,21 @@ class Findings(BaseModel):
     """Each column's pooled statistics."""
     fitted: dict[str, Any] = {}
     """A model that the questions have settled, so that no round trains it."""
+    is_portable: bool = False
+    """Whether model files carry these, since a user's task may prepare its data by them."""
+
+    @classmethod
+    def metadata(cls, packed: bytes) -> dict[str, str]:
+        """What a model's file holds of these findings, if there are any."""
+        is_carried = packed and cls.unpack(packed).is_portable
+        return {_METADATA: base64.b64encode(packed).decode()} if is_carried else {}
+
+    @staticmethod
+    def in_model(path: Path) -> bytes | None:
+        """The packed findings that a model's file carries. Loading it will name any fault."""
+        with suppress(OSError, SafetensorError, ValueError), safe_open(path, "numpy") as file:
+            return base64.b64decode((file.metadata() or {}).get(_METADATA, "")) or None
+        return None
 
     def pack(self) -> bytes:
         packed = zlib.compress(content := self.model_dump_json().encode())

@@ -35,11 +35,11 @@ _Roles = list[tuple[list[str], Role]]
 
 
 def write_model(
-    path: Path, manifest: Manifest, tensors: Mapping[str, Bytes], round_: int | None = None
+    path: Path, manifest: Manifest, tensors: Mapping[str, Bytes], notes: Mapping[str, str] = {}
 ) -> None:
     """Writes the tensors, given by their first names. A tied one is written under each name."""
     roles = json.dumps([(spec.names, spec.role) for spec in manifest.tensors])
-    metadata = {"format": "pt", ROLES: roles} | ({} if round_ is None else {ROUND: str(round_)})
+    metadata = {"format": "pt", ROLES: roles, **notes}
     with files.replacing(path) as draft, files.open_private(draft, "wb") as file:
         file.writelines(encode(manifest.by_name, tensors, metadata))
 
@@ -51,11 +51,12 @@ def write_parts(
     personal: Path | None,
     frozen: Mapping[str, Bytes],
     round_: int,
+    notes: Mapping[str, str],
 ) -> None:
     """Writes a model from the blobs of its moving and personal tensors, and its frozen ones."""
     tensors = {**manifest.moving.cut(map_file(moving)), **frozen}
     tensors |= manifest.personal.cut(map_file(personal)) if personal else {}
-    write_model(path, manifest, tensors, round_)
+    write_model(path, manifest, tensors, {ROUND: str(round_), **notes})
 
 
 def encode(

@@ -185,14 +185,22 @@ class Scheduler:
     # Exchanges
 
     def assemble(self, count: int) -> Steps[None]:
-        roster = self.roster
+        roster, workers = self.roster, self._job.workers
         while len(roster.members) < count:
             absent = [name for name in roster.invited if name not in roster.members]
             failed = [
                 f"{name} ({roster.declined[name]})" for name in absent if name in roster.declined
             ]
-            if failed and max(count, len(roster.invited)) - len(failed) < count:
-                raise Halted(f"it needs {count} workers, and failed at {listing(failed, most=3)}")
+            if failed and (possible := max(count, len(roster.invited)) - len(failed)) < count:
+                if possible < (
+                    least := workers.quorum or workers.buffer or workers.chosen // 2 + 1
+                ):
+                    raise Halted(
+                        f"it needs {least} workers, and failed at {listing(failed, most=3)}"
+                    )
+                if len(roster.members) >= possible:
+                    self._state.members.declined = sorted(roster.declined)
+                    return
             missing = [f"{name} ({self._why_not_ready(name)})" for name in absent]
             if (uninvited := count - len(roster.members) - len(missing)) > 0:
                 missing.append(f"{uninvited} not yet invited")

@@ -65,7 +65,11 @@ class Analyser:
         for name, result in fit.files.items() if fit else ():
             files.write_file(folder.path / name, result)
         self.summary = fit.summary if fit else ""
-        self.findings = Findings(description=task.description, fitted=fit.fitted if fit else {})
+        self.findings = Findings(
+            description=task.description,
+            fitted=fit.fitted if fit else {},
+            is_portable=not isinstance(task, BuiltInTask),
+        )
 
     def _answers(self, action: Measure, masked: Sequence[Path]) -> Answers:
         reports = action.reports

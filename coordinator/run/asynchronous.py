@@ -4,7 +4,7 @@ A site gets its next assignment as soon as its update is stored. One commit hold
 crash an update has either counted, or is asked for again in the very same words.
 """
 
-import os
+import math
 from collections.abc import Iterable
 
 from fedstride.common.algorithm import Contributor, GlobalRound
@@ -25,12 +25,11 @@ from fedstride.coordinator.run.state import Held, Turn
 def age_factor(periods: float) -> float:
     """What multiplies an update's share, given its age in units of an average site's.
 
-    It never exceeds 1. The anchor's momentum m is of the whole move since a site's last turn, so the
-    momentum of all sites together is m times the sum of their shares, whatever their speeds.
+    A fast site counts more often, so each of its updates counts for less. A stale one is discounted
+    gently, as its site is seldom heard. The anchor's momentum m is of the whole move since a site's
+    last turn, so with no factor above 1, that of all sites together is at most m, at any speeds.
     """
-    return min(
-        periods ** float(os.environ.get("FAST", 1)), periods ** float(os.environ.get("SLOW", 0))
-    )
+    return min(periods, math.pow(periods, -0.25))
 
 
 class AsynchronousRun(Run):

@@ -75,7 +75,12 @@ class JobCode:
         code = code_of(job.task, job.algorithm.name, self._files) if job.task else None
         bundle = self._bundle() if job.task else []
         found = analyser.findings if analyser else None
-        findings = found.pack() if found else start.stored_findings(store) if job.task else None
+        findings = found.pack() if found else None
+        if job.task and not found:
+            findings = start.stored_findings(store, job, self._files)
+        self._basis = Blob.of(
+            [repr((code and (code.digest, code.algorithm), job.options)).encode()]
+        ).digest
         host = self._task_host(findings or b"") if job.task else None
         import_algorithm(job.algorithm.name, self._files)
         if host and host.is_described and not findings:
@@ -204,13 +209,15 @@ class JobCode:
         return []
 
     def _score_again(self) -> None:
-        """Score the initial model on the holdout data, and any other if `scores` has changed."""
+        """Score the initial model on the holdout data, and any other whose scores are stale."""
         model = self._state.model
+        has_changed = model.adopt_basis(self._basis)
         if not self._state.round:
             model.head.scores = self._holdout_scores(model.head)
         for each in filter(None, (model.head, model.best, model.confirmed)):
             pool = each.scores.pools.get("holdout")
-            if each.scores.of("holdout") and (pool.names if pool else []) != self._job.scores:
+            is_stale = has_changed or (pool.names if pool else []) != self._job.scores
+            if is_stale and each.scores.of("holdout"):
                 model.set_scores(each, each.scores.with_holdout(self._holdout_scores(each)))
 
     def _holdout_scores(self, checkpoint: Checkpoint) -> Scores:

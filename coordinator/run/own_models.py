@@ -46,22 +46,30 @@ class OwnModelStages:
         except Failure as failure:
             log.warning("the sites' own models are not all scored: %s", failure)
         else:
-            own.is_done = True
+            own.is_done = not any(models.absent for models in own.models.values())
         return True
 
     def _stage(self, kind: str, request: OwnTraining) -> Steps[None]:
         own = self._state.own
-        if kind not in own.models:
+        if not (models := own.models.get(kind)) or models.absent:
             log.info("each site %s", "trains alone" if kind == "alone" else "fine-tunes the model")
-            own.models[kind] = OwnModels(by_site=(yield from self._train(request)))
+            if models:
+                left = {name: request.rounds.get(name, ()) for name in models.absent}
+                request = request._replace(rounds=left)
+            made, absent = yield from self._train(request)
+            models = own.models.setdefault(kind, OwnModels(by_site={}))
+            models.by_site |= made
+            models.absent = [name for name in absent if request.rounds.get(name)]
+            if made:
+                models.scores.are_complete, own.cross_site = False, {}
             yield Commit()
-        models = own.models[kind]
         if self._scheduler.assignments.sites_evaluate and not models.scores.are_complete:
             scoring = Scoring(request.model, request.round, models.by_site)
             models.scores = yield from self._scoring.score(scoring, Scores(), needs_quorum=True)
             yield Commit()
 
-    def _train(self, request: OwnTraining) -> Steps[dict[str, OwnModel]]:
+    def _train(self, request: OwnTraining) -> Steps[tuple[dict[str, OwnModel], list[str]]]:
+        """Each site's model, and the sites that did not answer."""
         round_ = yield from self._scoring.ask(request)
         members, made = dict(self._scheduler.roster.members), {}
         for name in sorted(round_.accepted, key=members.__getitem__):
@@ -71,7 +79,7 @@ class OwnModelStages:
                 made[name] = OwnModel(blob=state["model"], personal=state.get("personal"))
                 if update.examples:
                     made[name].shared = yield KeepModel(round_.number, members[name])
-        return made
+        return made, list(round_.unanswered)
 
     def _score_across_sites(self, models: Mapping[str, OwnModel]) -> Steps[None]:
         table = self._state.own.cross_site

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from fedstride.common.analysis.questions import Findings
 from fedstride.common.errors import FedstrideError
 from fedstride.common.job.schema import Job
 from fedstride.common.logs import log
@@ -48,12 +49,11 @@ def initial_weights(job: Job, files: Path, host: TaskHost | None) -> InitialWeig
     return weights
 
 
-def stored_findings(store: RunStore) -> bytes | None:
-    """Those of a run that has begun, which are empty if it has none. None if none has begun."""
-    if not (store.holds_a_run() and _has_begun(state := store.read())):
-        return None
-    blob = state.model.findings
-    return store.verified(blob, "the description's findings").read_bytes() if blob else b""
+def stored_findings(store: RunStore, job: Job, files: Path) -> bytes | None:
+    """Those of a run that has begun, which may be empty, or else those of the job's weights."""
+    if store.holds_a_run() and _has_begun(state := store.read()):
+        return store.findings(state)
+    return Findings.in_model(files / Path(job.weights).expanduser()) if job.weights else None
 
 
 def open_analysis(store: RunStore, job: Job) -> RunState:

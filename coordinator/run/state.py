@@ -67,6 +67,8 @@ class ModelState(BaseModel):
     steps: list[Delta] = []
     """Those that lead to the current global, as far back as they are smaller than it."""
     residual: Blob | None = None
+    basis: str = ""
+    """A digest of the code and the options by which the checkpoints were scored."""
     published: FinalScores | None = None
     published_after: int | None = None
     """Of model.safetensors: its scores, and how many rounds had finished when it was written."""
@@ -102,6 +104,13 @@ class ModelState(BaseModel):
         for each in [checkpoint, *self._all()]:
             if (each.round, each.model) == (checkpoint.round, checkpoint.model):
                 each.scores = scores
+
+    def adopt_basis(self, basis: str) -> bool:
+        """Say whether it has changed. If so, the sites must score any final model again."""
+        has_changed, self.basis = self.basis not in ("", basis), basis
+        for each in self._all() if has_changed else ():
+            each.scores.are_complete, each.scores.final_for = False, None
+        return has_changed
 
     def mark_ruined(self, number: int, reason: str) -> None:
         """Bar the models of this round and later ones from being published."""
@@ -230,6 +239,8 @@ class MemberState(BaseModel):
     """The workers.count that the run last waited for."""
     dismissed: list[str] = []
     """Who knows that the job is done."""
+    declined: list[str] = []
+    """Those that gave the job up before they had joined."""
     audit: dict[str, str] = {}
     """The last hash that each site gave of its audit log."""
 
@@ -242,9 +253,8 @@ class MemberState(BaseModel):
 
     def never_counted(self) -> list[str]:
         """Those that were asked, and of whose data the model has seen nothing."""
-        return sorted(
-            x for x, member in self.sites.items() if member.was_asked and member.examples is None
-        )
+        asked = {*self.declined, *(name for name, each in self.sites.items() if each.was_asked)}
+        return sorted(asked - {name for name, x in self.sites.items() if x.examples is not None})
 
     def anchors(self) -> Iterator[Anchor]:
         return filter(None, (member.anchor for member in self.sites.values()))
@@ -364,6 +374,8 @@ class OwnModel(BaseModel):
 
 class OwnModels(BaseModel):
     by_site: dict[str, OwnModel]
+    absent: list[str] = []
+    """The sites that were away, and are asked again when the job is run again."""
     scores: Scores = Scores()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from fedstride.common.analysis.questions import Findings
 from fedstride.common.errors import FedstrideError
 from fedstride.common.storage import files
 from fedstride.common.storage.blobs import Blob, Bytes, map_file, save
@@ -122,8 +123,13 @@ class RunStore:
         frozen = self.verified(model.frozen, "the frozen tensors")
         what = "the initial personal tensors"
         personal = self.verified(model.personal, what) if model.personal else None
+        notes = Findings.metadata(self.findings(state))
         frozen_tensors = manifest.frozen.cut(map_file(frozen))
-        write_parts(path, manifest, moving, personal, frozen_tensors, checkpoint.round)
+        write_parts(path, manifest, moving, personal, frozen_tensors, checkpoint.round, notes)
+
+    def findings(self, state: RunState) -> bytes:
+        blob = state.model.findings
+        return self.verified(blob, "the description's findings").read_bytes() if blob else b""
 
     def publish(self, state: RunState, checkpoint: Checkpoint, scores: FinalScores) -> None:
         """Write model.safetensors and scores.json, so that no crash leaves another's scores."""

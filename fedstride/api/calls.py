@@ -155,7 +155,7 @@ def read_result(job: Job, classes: dict[str, type], folder: Path, path: Path) ->
         return Result(torch.nn.Module(), [])
     run = (store := RunStore(state)).read()
     job = job.model_copy(update={"options": run.job["options"]})  # with the task's defaults
-    findings = store.path(run.model.findings).read_bytes() if run.model.findings else b""
+    findings = store.findings(run)
     source, name = split_name(job.task)
     gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     with (

@@ -19,6 +19,8 @@ def write_site_results(executor: Executor, find: Find) -> None:
     manifest, published = scheduler.assignments.manifest, store.folder
     frozen = manifest.frozen.cut(map_file(store.path(executor.run.state.model.frozen)))
 
+    findings = scheduler.assignments.run_info("", 0).findings
+
     def gather(assignment: pb.Assignment) -> Inputs:
         start = store.path(Blob.from_proto(assignment.start))
         return find_inputs(assignment, start, store.path, find)
@@ -29,7 +31,7 @@ def write_site_results(executor: Executor, find: Find) -> None:
         folder, end = WorkerFolder(sites / f"site-{index}"), scheduler.directive(name).end
         folder.path.mkdir(mode=0o700)
         if end.own or manifest.personal.tensors:
-            final = gather(write_results(folder, end, manifest, frozen, gather))
+            final = gather(write_results(folder, end, manifest, frozen, gather, findings)[0])
             if executor.saves:
                 executor.code.save(final.start, final.state.get("personal"), folder.saved)
             continue

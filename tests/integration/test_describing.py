@@ -19,6 +19,9 @@ class Normalised(Clinics):
         model.register_buffer("centre", torch.tensor(self.description["intensity"]["mean"]))
         return model
 
+    def metrics(self, model, batch):
+        return {"centre": torch.tensor(self.description["intensity"]["mean"])}
+
 
 def job(fed, rounds, **sections):
     fed.tasks = __file__
@@ -42,6 +45,14 @@ def test_a_task_trains_on_the_pooled_values_with_masks_and_in_a_simulation(tmp_p
     pooled = found[0][0]["pooled"]
     assert pooled["intensity"]["std"] == pytest.approx(inputs.double().std().item())
     assert pooled["label"]["categories"] == {"0": (labels == 0).sum(), "1": labels.sum()}
+
+
+def test_a_model_is_evaluated_with_the_statistics_that_it_was_trained_with(fed):
+    job(fed, 1).simulate().succeeds()
+    trained, centre, fed.state = fed.state, fed.model()["centre"], fed.folder / "elsewhere"
+    evaluation = "--set=rounds=0", f"--set=weights={trained / 'model.safetensors'}"
+    fed.simulate(*evaluation, "--set=workers={count=1,quorum=1}").succeeds()
+    assert json.loads((fed.state / "scores.json").read_text())["test"]["centre"] == centre
 
 
 def test_zero_rounds_only_describe_and_each_owner_sets_the_floor(fed):

@@ -30,7 +30,7 @@ class Pull(fedstride.Task):
         return torch.nn.ParameterDict({"w": torch.zeros(1)})
 
     def train_data(self, site):
-        if self.fault == "raise":
+        if self.fault in ("raise", site.name):
             raise ValueError("Ada Lovelace")
         if self.fault == "segfault":
             ctypes.string_at(0)
@@ -118,6 +118,16 @@ def test_faulty_jobs_fail_alone(hub):
     assert hub.run_status("good")["round"] == 3
     summary = hub.command("audit", "--state", "a").succeeds().stdout
     assert "segfault" in summary and "Lovelace" not in summary
+
+
+def test_a_sites_own_models_outlast_other_jobs_and_a_quorum_outlasts_a_site(hub):
+    hub.submit("tuned", "--set=local.finetune=1", "--wait").succeeds()
+    without_b = "--set=options.fault=b", "--set=workers.quorum=1", "--wait"
+    assert "done" in hub.submit("partial", *without_b).succeeds().stderr
+    assert (hub.w("partial"), hub.run_status("partial")["never_counted"]) == (1, ["b"])
+    hub.submit("tuned", "--set=local.finetune=1", "--resume", "--wait").succeeds()
+    [kept] = (hub.folder / "b/kept-results").glob("tuned-*/model.safetensors")
+    assert (hub.w("tuned"), load_file(kept)["w"].item()) == (1.5, 2)
 
 
 def test_new_code_is_loaded_afresh_and_other_code_is_refused(hub):

@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from sklearn.metrics import matthews_corrcoef
 
 import fedstride
-from tests.support import study
+from tests.support import points, study
+from tests.support.faults import die
 from tests.support.federation import Federation
 from tests.support.scripts import site
 from tests.support.study import by_sklearn, model_from, predictions, rows
@@ -70,6 +71,25 @@ def test_scores_can_be_added_to_a_finished_run(fed):
     assert fed.digest() == digest
     assert_true(scores(fed)["test"], [fed.state / "model.safetensors"] * 3)
     assert_true(scores(fed)["holdout"], [fed.state / "model.safetensors"], [3])
+
+
+def test_a_finished_run_is_scored_again_when_its_test_data_changes(fed):
+    job(fed, "Flipped", local={"baseline": True}).simulate().succeeds()
+    before = scores(fed)
+    fed.simulate("--set=options.is_flipped=true").succeeds()
+    for kind in ("test", "alone", "holdout"):
+        assert scores(fed)[kind]["auroc"] == pytest.approx(1 - before[kind]["auroc"], abs=2e-3)
+
+
+def test_a_site_that_missed_the_baseline_catches_up(fed):
+    job(fed, "Flipped", 1, local={"baseline": True}, workers={"quorum": 2, "lease": 1})
+    coordinator, _ = fed.coordinator(), fed.workers(2)
+    fed.worker("site-2", setup=die(points.before_own_training))
+    coordinator.succeeds()
+    assert scores(fed)["sites_by_score"]["alone"] == NAMES[:2]
+    coordinator, _ = fed.coordinator("--set=workers.quorum=3"), fed.workers()
+    coordinator.succeeds()
+    assert_true(scores(fed)["alone"], [fed.folder / x / "alone.safetensors" for x in NAMES])
 
 
 def test_a_tasks_own_metric_is_pooled(fed):

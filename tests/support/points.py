@@ -278,3 +278,7 @@ def before_acknowledging_end():
 
 def after_closing_link():
     return Point("after", Link.close)
+
+
+def before_own_training():
+    return Point("before", Trainer.work, lambda call: call.nearest(pb.Assignment).HasField("own"))

@@ -40,6 +40,18 @@ class WithHoldout(Clinics):
         return TensorDataset(*rows(3, "test"))
 
 
+class Flipped(Clinics):
+    def __init__(self, is_flipped=False):
+        self.is_flipped = is_flipped
+
+    def test_data(self, site):
+        inputs, labels = rows(site.index if site else 3, "test")
+        return TensorDataset(inputs, 1 - labels if self.is_flipped else labels)
+
+    def holdout_data(self):
+        return self.test_data(None)
+
+
 class FullBatches(Clinics):
     """Training draws nothing at random, so a test can repeat it."""
 

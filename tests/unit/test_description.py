@@ -1,10 +1,13 @@
 """The description of the sites' columns, against pandas on their pooled rows."""
 
+from datetime import date
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
-from fedstride.common.analysis.columns import Keys, SiteColumns
+from fedstride.common.analysis.columns import Column, Keys, SiteColumns
 from fedstride.common.analysis.description import describe
 from fedstride.common.analysis.questions import from_tally, to_tally
 from fedstride.common.analysis.union import answer_union, ask_union
@@ -116,3 +119,25 @@ def test_a_union_is_found_from_sums(own, shared):
 def test_real_sums_lose_nothing():
     values = np.array([1e30, -1 / 3, 1e-15, 0.0, -(2.0**24)])
     assert from_tally(to_tally({"x": values}))["x"].tolist() == values.tolist()
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "mean"),
+    [
+        ([1.5, None, 2.5], "number", 2),
+        (pd.array([True, None, False], "boolean"), "number", 0.5),
+        (torch.tensor([1, torch.nan, 3], dtype=torch.bfloat16), "number", 2),
+        ([torch.ones(1), torch.tensor([torch.nan, 3])], "number", 2),
+        ([date(1970, 1, 2), None, date(1970, 1, 4)], "date", 2),
+        (
+            pd.Series(pd.to_datetime(["1970-01-02 01:00+01:00", None, "1970-01-02 01:00+01:00"])),
+            "date",
+            1,
+        ),
+        (["a", np.nan, "b"], "category", 0.5),
+        (pd.array(["a", None, "b"], "string"), "category", 0.5),
+    ],
+)
+def test_a_column_may_come_in_any_usual_form(values, kind, mean):
+    column = Column(values, None, 1, Keys())
+    assert (column.kind, column.missing, column.known.mean()) == (kind, 1, mean)

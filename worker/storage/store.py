@@ -48,7 +48,7 @@ class GlobalStore:
             self._run = run
 
     def keep_personal(self, blob: Blob) -> None:
-        """Move it to where it outlasts other runs, since this one may be resumed after them."""
+        """Move what only this site holds to where it outlasts other runs: this one may resume."""
         kept = files.make_folder(self._state.personal) / f"{self._run}.{blob.digest}"
         for path in self._folder.glob(f"*.{blob.digest}"):
             path.replace(kept)

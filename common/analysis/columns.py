@@ -95,7 +95,8 @@ class Column:
         count, middle = len(values), (len(values) - 1) // 2
         runs = np.arange(count) * (groups := max(1, count // self._floor)) // count
         places = ((runs + 0.5) * count / groups).astype(int)
-        return values[places.clip(min(cut[0], middle), max(count - 1 - cut[1], middle))]
+        places = places.clip(min(cut[0], middle), max(count - 1 - cut[1], middle))
+        return np.asarray(values[places])
 
     @cached_property
     def categories(self) -> dict[str, tuple[str, int]]:

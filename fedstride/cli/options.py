@@ -23,7 +23,7 @@ class Seconds(click.ParamType[list[float]]):
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> list[float]:
         parts = value if isinstance(value, (list, tuple)) else str(value).split(",")
-        return [click.FloatRange(1e-9, 1e6).convert(each, param, ctx) for each in parts]
+        return [click.FloatRange(1e-9, 1e6)(each, param, ctx) for each in parts]
 
 
 def option[Command: Callable[..., Any]](

@@ -9,28 +9,26 @@ from fedstride.common.analysis.columns import Keys
 from fedstride.common.analysis.description import describe
 from fedstride.common.analysis.questions import Answers, Asking, Findings, Sums, from_tally
 from fedstride.common.errors import FedstrideError, Halted
-from fedstride.common.job.schema import Job
 from fedstride.common.logs import listing, log
 from fedstride.common.scoring.tally import Tally, word_count
 from fedstride.common.storage import files
-from fedstride.common.training.built_in import BuiltInTask, is_only_described
-from fedstride.common.training.task import Task
 from fedstride.coordinator.aggregation.pooling import unmasked
 from fedstride.coordinator.folder import CoordinatorFolder
 from fedstride.coordinator.run.actions import Measure
+from fedstride.coordinator.run.task_host import TaskHost
 
 _MOST_FLAGS = 20  # in the log
 
 
 class Analyser:
-    def __init__(self, task: Task, job: Job, folder: CoordinatorFolder) -> None:
-        if job.privacy.is_differential:
+    def __init__(self, host: TaskHost, folder: CoordinatorFolder) -> None:
+        if host.job.privacy.is_differential:
             raise FedstrideError(
                 "This job begins with a description of the sites' data, which differential "
                 "privacy does not cover. For a table, give options.columns; for a task of your "
                 "own, remove describe()."
             )
-        self._task, self._job, self._folder = task, job, folder
+        self._host, self._job, self._folder = host, host.job, folder
         self._questions = self._ask()
         self.findings: Findings | None = None
         self.summary = ""
@@ -47,10 +45,10 @@ class Analyser:
         return question.model_dump_json().encode()
 
     def _ask(self) -> Asking[None]:
-        task, folder, fit = self._task, self._folder, None
+        task, built_in, folder = self._host.task, self._host.built_in, self._folder
         for stale in (folder.description, folder.model, folder.scores, *folder.fit_results):
             stale.unlink(missing_ok=True)
-        keys, label = (task.keys, task.label) if isinstance(task, BuiltInTask) else (Keys(), None)
+        keys, label = (built_in.keys, built_in.label) if built_in else (Keys(), None)
         description = yield from describe(keys, label)
         content = description.model_dump_json(indent=1, exclude_defaults=True) + "\n"
         files.write_file(folder.description, content.encode())
@@ -60,15 +58,14 @@ class Analyser:
         for flag in description.flags[:_MOST_FLAGS]:
             log.warning("%s%s: %s", flag.column, f" at {flag.site}" * bool(flag.site), flag.text)
         task.description = description.model_dump(exclude_defaults=True)["pooled"]
-        if isinstance(task, BuiltInTask) and not is_only_described(self._job):
-            fit = yield from task.fit(description)
+        fit = yield from self._host.fit(description)
         for name, result in fit.files.items() if fit else ():
             files.write_file(folder.path / name, result)
         self.summary = fit.summary if fit else ""
         self.findings = Findings(
             description=task.description,
             fitted=fit.fitted if fit else {},
-            is_portable=not isinstance(task, BuiltInTask),
+            is_portable=not built_in,
         )
 
     def _answers(self, action: Measure, masked: Sequence[Path]) -> Answers:

@@ -126,7 +126,7 @@ class JobCode:
                 f"This job describes the sites' data first, and the run in {self._folder.path} "
                 "began without that. Use another --state folder for a new run."
             )
-        self._analyser = Analyser(host.task, host.job, self._folder)
+        self._analyser = Analyser(host, self._folder)
         self._state = start.open_analysis(store, host.job)
         return Opened(host.job, host.sent, self._state, start.NoWeights.manifest, findings=b"")
 
@@ -214,7 +214,8 @@ class JobCode:
         has_changed = model.adopt_basis(self._basis)
         if not self._state.round:
             model.head.scores = self._holdout_scores(model.head)
-        for each in filter(None, (model.head, model.best, model.confirmed)):
+        in_use = filter(None, (model.head, model.best, model.confirmed))
+        for each in model.kept() if has_changed else in_use:  # ruin is judged against them all
             pool = each.scores.pools.get("holdout")
             is_stale = has_changed or (pool.names if pool else []) != self._job.scores
             if is_stale and each.scores.of("holdout"):

@@ -11,6 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_model
 from torch import nn
 
+from fedstride.common.analysis.description import Description
+from fedstride.common.analysis.questions import Asking, Fit
 from fedstride.common.errors import FedstrideError, users_code
 from fedstride.common.job.reading import with_defaults
 from fedstride.common.job.schema import Job
@@ -18,7 +20,12 @@ from fedstride.common.logs import log
 from fedstride.common.scoring.tally import Tally
 from fedstride.common.storage.blobs import Blob, map_file
 from fedstride.common.training.batches import Batches
-from fedstride.common.training.built_in import BuiltInTask, is_described, scores_of
+from fedstride.common.training.built_in import (
+    BuiltInTask,
+    is_described,
+    is_only_described,
+    scores_of,
+)
 from fedstride.common.training.devices import make_current, use_device
 from fedstride.common.training.evaluation import Evaluation, evaluate
 from fedstride.common.training.loading import find_task, make_model, make_task, seed_everything
@@ -41,6 +48,13 @@ class TaskHost:
         self.sent = self.job = job
         """The job as the sites are sent it, and with the task's default scores too."""
         self.is_described = is_described(self.task, job)
+        self.built_in = self.task if isinstance(self.task, BuiltInTask) else None
+
+    def fit(self, description: Description) -> Asking[Fit | None]:
+        """Ask a built-in task's further questions, unless the job only describes the data."""
+        if self.built_in and not is_only_described(self.job):
+            return (yield from self.built_in.fit(description))
+        return None
 
     def build_model(self) -> None:
         job, model = self.job, make_model(self.task)

@@ -74,15 +74,17 @@ def test_scores_can_be_added_to_a_finished_run(fed):
 
 
 def test_a_finished_run_is_scored_again_when_its_test_data_changes(fed):
-    job(fed, "Flipped", local={"baseline": True}).simulate().succeeds()
+    job(fed, "ScoredOn", local={"baseline": True})
+    fed.simulate("--set=options.part=train").succeeds()
     before = scores(fed)
-    fed.simulate("--set=options.is_flipped=true").succeeds()
-    for kind in ("test", "alone", "holdout"):
-        assert scores(fed)[kind]["auroc"] == pytest.approx(1 - before[kind]["auroc"], abs=2e-3)
+    fed.simulate().succeeds()
+    assert_true(scores(fed)["test"], [fed.state / "model.safetensors"] * 3)
+    assert_true(scores(fed)["holdout"], [fed.state / "model.safetensors"], [3])
+    assert scores(fed)["alone"]["brier"] != before["alone"]["brier"]
 
 
 def test_a_site_that_missed_the_baseline_catches_up(fed):
-    job(fed, "Flipped", 1, local={"baseline": True}, workers={"quorum": 2, "lease": 1})
+    job(fed, "ScoredOn", 1, local={"baseline": True}, workers={"quorum": 2, "lease": 1})
     coordinator, _ = fed.coordinator(), fed.workers(2)
     fed.worker("site-2", setup=die(points.before_own_training))
     coordinator.succeeds()

@@ -40,13 +40,12 @@ class WithHoldout(Clinics):
         return TensorDataset(*rows(3, "test"))
 
 
-class Flipped(Clinics):
-    def __init__(self, is_flipped=False):
-        self.is_flipped = is_flipped
+class ScoredOn(Clinics):
+    def __init__(self, part="test"):
+        self.part = part
 
     def test_data(self, site):
-        inputs, labels = rows(site.index if site else 3, "test")
-        return TensorDataset(inputs, 1 - labels if self.is_flipped else labels)
+        return TensorDataset(*rows(site.index if site else 3, self.part))
 
     def holdout_data(self):
         return self.test_data(None)

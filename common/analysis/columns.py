@@ -57,12 +57,12 @@ class Column:
         self._floor, self._keys, self.names = floor, keys, list[str]()
         self.kind = {"M": "date", "O": "category", "U": "category"}.get(values.dtype.kind, "number")
         if self.kind == "category":
-            places: dict[str, int] = {}
-            codes = [
-                np.nan if x is None else places.setdefault(str(x), len(places))
-                for x in values.tolist()
-            ]
-            values, self.names = np.array(codes), list(places)
+            cells, places = values.tolist(), dict[str, int]()
+            codes = {
+                x: np.nan if x is None else places.setdefault(str(x), len(places))
+                for x in dict.fromkeys(cells)
+            }
+            values, self.names = np.fromiter(map(codes.__getitem__, cells), float), list(places)
         self.all = (values - _EPOCH) / _DAY if self.kind == "date" else values.astype(float)
         """In the rows' order: numbers, days since 1970, or places in `names`."""
         is_known = np.isfinite(self.all)

@@ -64,6 +64,8 @@ def _asked(name: str, column: Mapping[str, Any], options: Options, is_used: bool
         "kind": column["kind"],
         "is_used": is_used,
         "is_required": is_used and not given.optional,
+        # The network takes a site's gaps as they are where most other rows have a gap too.
+        "excess_gaps": column["missing"] - column["count"] if options.model == "network" else 0,
         "is_measured": is_compared and column["kind"] == "number",
         "categories": categories if is_compared and are_codes else {},
     }

@@ -35,7 +35,7 @@ def _faults(table: SiteTable, asked: dict[str, Any], floor: int) -> dict[str, An
     name, own = asked["name"], table.find(asked["name"])
     values = _known(own) if own is not None else np.zeros(0)
     is_alike = kind_of(values) == asked["kind"]
-    is_empty = own is not None and not len(values) and len(own) >= _MANY
+    is_empty = own is not None and not len(values) and len(own) >= max(_MANY, asked["excess_gaps"])
     found = {
         "unread": column_key(name) in table.unread,
         "absent": asked["is_required"] and own is None,

@@ -16,6 +16,7 @@ from fedstride.table.schema import Column, Schema, Settings, Value, read_schema
 type Pooled = Mapping[str, Mapping[str, Any]]
 
 _MOST_CLASSES = 10  # distinct whole numbers in a label
+_MOST_CODES = 5  # and in a predictor, that are taken for categories
 _LISTED_SHARE = 0.25  # of a column's values, below which it is free text
 
 
@@ -83,16 +84,25 @@ def label_column(name: str, column: Statistics, given: Correction) -> Column:
 
 
 def feature_column(column: Statistics, given: Correction) -> Column:
-    common: dict[str, Any] = {"missing": given.missing, "optional": given.optional}
+    optional = given.optional or column.missing > column.count
+    common: dict[str, Any] = {"missing": given.missing, "optional": optional}
     if column.kind == "date":
         first, last = (date(1970, 1, 1) + timedelta(days) for days in _ends(column))
         return Column(dates=[first, max(last, first + timedelta(1))], **common)
-    if column.kind == "category" or (_is_binary(column) and not given.stated_kind):
+    if column.kind == "category" or (_are_codes(column) and not given.stated_kind):
         return Column(categories=_categories(column, given), **common)
     low, high = given.range or _range(column)
     is_skewed = 0 <= low < high / 10 and column.quantiles["0.5"] - low < (high - low) / 5
     is_log = is_skewed and not column.categories
     return Column(range=[low, high], scale="log" if is_log else "linear", **common)
+
+
+def _are_codes(column: Statistics) -> bool:
+    """Whether a few whole numbers make up the column, so that each gets a weight of its own."""
+    listed = [int(name) for name in column.categories]
+    if not 2 <= len(listed) <= _MOST_CODES or (column.withheld or 0) > column.count / 10:
+        return _is_binary(column)
+    return min(listed) <= column.quantiles["0.01"] and column.quantiles["0.99"] <= max(listed)
 
 
 def _is_binary(column: Statistics) -> bool:

@@ -24,13 +24,16 @@ _FROM_1970 = date(1970, 1, 1).toordinal()
 
 def read_examples(path: Path, schema: Schema) -> tuple[NDArray[np.float32], Floats]:
     """The inputs and the label of each row that has a label."""
-    rows, labels = read_labelled(path, schema)
+    rows, labels = labelled(read_listed(path, schema), schema)
     return encode(rows, schema), labels
 
 
-def read_labelled(path: Path, schema: Schema) -> tuple[Rows, Floats]:
+def read_listed(path: Path, schema: Schema) -> Rows:
+    return read_rows(path, list(schema.columns), *filter(None, [schema.header]))
+
+
+def labelled(rows: Rows, schema: Schema) -> tuple[Rows, Floats]:
     """The rows that have a label, and their labels."""
-    rows = read_rows(path, list(schema.columns), *filter(None, [schema.header]))
     labels = _read_label(rows, schema.label, schema.target, skip_rare=schema.skip_rare_labels)
     has_label, source = ~np.isnan(labels), rows.sheet.source
     if not has_label.any():

@@ -19,7 +19,8 @@ def network_defaults(job: Job, options: Options, folder: Path) -> dict[str, Any]
                 f"The job's options.{key} does nothing beside options.columns, which lists every "
                 "column in full. Remove one of them."
             )
-    defaults: dict[str, Any] = {"local": {"steps": 20, "batch_size": 64, "lr": 0.003}}
+    # Larger batches did worse on skewed sites, whose gradients Adam then scales too unequally.
+    defaults: dict[str, Any] = {"local": {"steps": 20, "batch_size": 64, "lr": 0.005}}
     if options.test_share and not job.privacy.is_differential:
         defaults["stop"] = {"publish": "best"}
     if job.weights and options.columns is None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedstride.table.schema import Schema, read_schema
 
 STORED = {"label", "columns", "header", "hidden"}
+LINEAR_PRIOR = 5  # times the squared weights
 _PER_DATE = 4  # quantities: the date itself, and the time of year, week and day
 _PIECES = 8
 _SCHEMA_PREFIX = "columns_"
@@ -28,6 +29,7 @@ class Network(nn.Module):
         for before, after in pairwise([self.features.width, *schema.hidden]):
             layers += [nn.Linear(before, after), nn.ReLU()]
         self.deep = nn.Sequential(*layers, _from_zero(after, outputs)) if layers else None
+        self._deep_prior = 15.0
         self.register_parameter(*schema_tensor(schema))
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -35,10 +37,22 @@ class Network(nn.Module):
         outputs: Tensor = self.linear(wide)
         return outputs + self.deep(wide) if self.deep else outputs
 
+    def start_from(self, weights: list[list[float]], rows: int) -> None:
+        """Sets the linear layer, and leaves the rounds only the hidden layers to train.
+
+        With little left to explain, those need a light prior to grow at all, and on a small
+        table a heavy one not to learn noise.
+        """
+        self._deep_prior = max(4, 12_000 / rows)
+        given = torch.tensor(weights)
+        self.linear.load_state_dict({"weight": given[:, :-1], "bias": given[:, -1]})
+        self.linear.requires_grad_(not self.deep)
+
     def prior(self) -> Tensor:
         """Minus the log of a Gaussian prior on the weights, which prefers the line."""
         deep = [layer.weight for layer in self.deep or [] if isinstance(layer, nn.Linear)]
-        return 5 * self.linear.weight.square().sum() + 15 * sum(w.square().sum() for w in deep)
+        linear = LINEAR_PRIOR * self.linear.weight.square().sum()
+        return linear + self._deep_prior * sum(weight.square().sum() for weight in deep)
 
 
 class _Features(nn.Module):
@@ -71,6 +85,13 @@ class _Features(nn.Module):
         hot = inputs.new_zeros(len(inputs), self._categories)
         hot = hot.scatter(1, known[:, split:].long() + self.offsets, (~is_gap[:, split:]).float())
         return torch.cat([2 * quantities, is_gap[:, :split].float(), ramps, hot], dim=1)
+
+
+def mean_loss(schema: Schema, outputs: Tensor, labels: Tensor) -> Tensor:
+    if schema.target.categories:
+        return nn.functional.cross_entropy(outputs, labels)
+    # Squared error up to the width of the range; beyond that, a typo's pull stops growing.
+    return nn.functional.huber_loss(outputs[:, 0], labels, delta=4)
 
 
 def _from_zero(inputs: int, outputs: int) -> nn.Linear:

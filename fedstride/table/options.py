@@ -1,21 +1,22 @@
 """The options of a table's job, which choose and correct columns without listing them all."""
 
+# ruff: noqa: RUF012 (pydantic copies its defaults)
+
 import re
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import Field, model_validator
 
 from fedstride.common.job.schema import any_case, one_or_more
-from fedstride.table.reading.spelling import name_key, tidy, value_key
+from fedstride.table.reading.spelling import is_genotype, name_key, tidy, value_key
 from fedstride.table.schema import Column, Pair, Settings, Strict, Value, read_schema, validated
 
 Names = Annotated[list[str], one_or_more]
 _CASED_NAME = re.compile(r"[a-z]{1,2}[A-Z]")  # the stage pT beside the clotting time PT
-_GENOTYPE = re.compile(r"(?!ii$)(([a-z])/?\2){1,4}")
 
 
-class Correction(Strict, BaseModel):
+class Correction(Strict):
     """What the job says of one column. The description supplies the rest."""
 
     kind: Literal["number", "date", "category"] | None = None
@@ -43,7 +44,7 @@ class Correction(Strict, BaseModel):
         return "category" if self.categories else "number" if self.range else self.kind
 
 
-class Options(Settings, BaseModel):
+class Options(Settings):
     label: str | None = None
     model: Annotated[Literal["network", "linear", "logistic", "poisson", "cox"], any_case] = (
         "network"
@@ -90,7 +91,7 @@ class Options(Settings, BaseModel):
     def category_key(self, name: str) -> str:
         """Equal for a category's spellings. Case counts in genotypes, and where the job says."""
         key = value_key(name)
-        if key in self._cased or _GENOTYPE.fullmatch(key):
+        if key in self._cased or is_genotype(key):
             return tidy(name)
         return {"true": "yes", "false": "no"}.get(key, key)
 

@@ -18,14 +18,15 @@ from fedstride.common.job.schema import Job
 from fedstride.common.site import Site
 from fedstride.common.tensors.dtypes import Array
 from fedstride.common.training.built_in import BuiltInTask
-from fedstride.table import agreement, described
+from fedstride.table import additive, agreement, described
 from fedstride.table.job_defaults import network_defaults
 from fedstride.table.network import Network as Network
 from fedstride.table.network import label_scale as label_scale
+from fedstride.table.network import mean_loss
 from fedstride.table.network import stored_schema as stored_schema
 from fedstride.table.options import column_key, read_options
 from fedstride.table.schema import MOST_TEST_ROWS as MOST_TEST_ROWS
-from fedstride.table.schema import Schema
+from fedstride.table.schema import Schema, read_schema
 
 if TYPE_CHECKING:
     from fedstride.table.site_table import SiteTable
@@ -43,6 +44,8 @@ class Table(BuiltInTask):
     def __init__(self, **options: Any) -> None:
         self.options = read_options(options)
         self.label, self.keys = self.options.label, Keys(column_key, self.options.category_key)
+        self._seeds: dict[Site, int] = {}
+        self._gradients: tuple[Site, additive.SiteGradients] | None = None
         self._table: tuple[Site, SiteTable] | None = None
         self._latest: tuple[Site, TensorDataset, TensorDataset] | None = None
 
@@ -58,17 +61,24 @@ class Table(BuiltInTask):
         return ["auroc"] if self.schema.target.categories else ["r2"]
 
     def describe(self, site: Site) -> Mapping[str, Any]:
-        table = self.site_table(site)
+        self._seeds[site], table = torch.initial_seed(), self.site_table(site)
         return table.columns | dict.fromkeys(table.left_out)
 
     def fit(self, description: Description) -> Asking[Fit | None]:
         yield from agreement.check_agreement(description, self.options)
-        if self.options.model == "network":
-            self.model()  # here, so that the sites learn of a refusal
-        return None
+        if self.options.model != "network":
+            return None
+        weights = yield from additive.fit_additive(self.schema)
+        return Fit({"start": weights}, {}, "")
 
     def answer(self, site: Site, question: Question, floor: int) -> Sums:
         """A subclass that asks further questions passes these on."""
+        if question.kind == additive.GRADIENT:
+            if not self._gradients or self._gradients[0] != site:
+                schema = read_schema(question.given["schema"])
+                train = self._split(site, schema)[0]
+                self._gradients = site, additive.SiteGradients(schema, train)
+            return self._gradients[1].at(question.given["weights"])
         if question.kind not in (agreement.FAULTS, agreement.SIDES):
             return super().answer(site, question, floor)
         from fedstride.table.comparison import compare
@@ -109,13 +119,16 @@ class Table(BuiltInTask):
         return described.schema_of(self.description, self.options)
 
     def model(self) -> nn.Module:
-        return Network(self.schema)
+        network = Network(self.schema)
+        if start := self.fitted.get("start"):
+            network.start_from(start, self.description[self.schema.label]["count"])
+        return network
 
     def train_data(self, site: Site) -> TensorDataset:
-        return self._split(site)[0]
+        return self._split(site, self.schema)[0]
 
     def test_data(self, site: Site) -> TensorDataset | None:
-        return self._split(site)[1] if self.schema.test_share else None
+        return self._split(site, self.schema)[1] if self.schema.test_share else None
 
     def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, lr)
@@ -123,7 +136,7 @@ class Table(BuiltInTask):
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """The prior weighs as one over the federation's rows, so no table needs its own tuning."""
         inputs, labels, row_share = batch
-        loss = self._loss(model(inputs), labels)
+        loss = mean_loss(self.schema, model(inputs), labels)
         noise = 1.0 if self.schema.target.categories else 2 * loss.detach()  # the error's variance
         penalty: Tensor = self.schema.penalty * row_share[0] * noise * cast(Network, model).prior()
         return loss + (penalty - penalty.detach())  # it steers, but stays out of the reported loss
@@ -131,7 +144,7 @@ class Table(BuiltInTask):
     def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | float]:
         inputs, labels = batch
         outputs = model(inputs)
-        loss = self._loss(outputs, labels)
+        loss = mean_loss(self.schema, outputs, labels)
         if self.schema.target.categories:
             return {
                 "loss": loss,
@@ -149,18 +162,18 @@ class Table(BuiltInTask):
         middle, unit = label_scale(self.schema)
         return outputs[:, 0].double() * unit + middle, labels.double() * unit + middle
 
-    def _loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        if self.schema.target.categories:
-            return nn.functional.cross_entropy(outputs, labels)
-        # Squared error up to the width of the range; beyond that, a typo's pull stops growing.
-        return nn.functional.huber_loss(outputs[:, 0], labels, delta=4)
-
-    def _split(self, site: Site) -> tuple[TensorDataset, TensorDataset]:
+    def _split(self, site: Site, schema: Schema) -> tuple[TensorDataset, TensorDataset]:
         if not self._latest or self._latest[0] != site:
             with requiring_extra("table"):
+                from fedstride.table.examples import read_listed
                 from fedstride.table.splitting import split
 
-                self._latest = site, *split(_file(site), self.schema, self.options.id, site.count)
+                is_read = self._table and self._table[0] == site
+                rows = self.site_table(site).rows if is_read else read_listed(_file(site), schema)
+            # The data's seed comes from the job's and the site, so every stage holds out the same
+            # rows, also after a restart.
+            seed = self._seeds.get(site, torch.initial_seed())
+            self._latest = site, *split(rows, schema, self.options.id, site.count, seed)
         return self._latest[1:]
 
 

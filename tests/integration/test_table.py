@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from fedstride import Site
 from fedstride.cli import fedstride
 from fedstride.common.errors import FedstrideError
+from fedstride.common.job.reading import read_job
 from fedstride.common.training.weights import Weights
 from fedstride.table import Table
 
@@ -41,11 +42,15 @@ def test_the_example_learns_rents_from_three_unlike_exports(fed):
     example = runpy.run_path(EXAMPLES / "table/make_tables.py")
     example["main"](fed.folder)
     paths = [fed.folder / name for name in ("north.csv", "south.csv", "west.xlsx")]
-    score = train(fed, EXAMPLES / "table/job.toml", paths, "rounds=12")
+    score = train(fed, EXAMPLES / "table/job.toml", paths, "rounds=8")
     assert 70 < score["mae"] < 160  # the noise alone gives 80, and the mean rent 700
     example["flats"](200, seed=9).to_parquet(fed.folder / "new.parquet")
     result = pd.read_csv(io.StringIO(predict(fed.state, fed.folder / "new.parquet")))
     assert (result.predicted_rent - result.rent).abs().mean() < 160
+    assert score["r2"] > 0.95
+    job = read_job(EXAMPLES / "table/job.toml", [f"weights={fed.state / 'model.safetensors'}"])
+    options = Table(**job.options).job_defaults(job, fed.folder)["options"]
+    assert options["columns"]["district"] == {"categories": list(example["DISTRICTS"])}
 
 
 def test_the_heart_job_reads_files_with_no_header(fed):

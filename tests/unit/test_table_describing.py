@@ -50,7 +50,7 @@ def prepare(tmp_path):
         description = ask(describe(task.keys, task.label), sites)
         task.description = description.model_dump(exclude_defaults=True)["pooled"]
         asking = task.fit(description)
-        ask(masked(asking) if masks else asking, sites)
+        task.fitted = ask(masked(asking) if masks else asking, sites).fitted
         return task
 
     return prepare
@@ -62,8 +62,8 @@ def masked(asking):
         answers = yield question
         try:
             question = asking.send(answers._replace(by_site=tuple))
-        except StopIteration:
-            return
+        except StopIteration as stop:
+            return stop.value
 
 
 def spelt(table, *names):
@@ -119,6 +119,11 @@ def test_corrections_bring_the_sites_together(prepare):
     assert list(prepare(tables, use=["Age"]).description) == ["age", "ill"]
 
 
+def test_a_site_may_lack_what_most_rows_elsewhere_lack(prepare):
+    sparse = patients(0).assign(chol=lambda table: table.chol[:60])
+    assert prepare([sparse, patients(1).assign(chol=None)]).schema.columns["chol"].optional
+
+
 def test_a_misspelt_column_is_refused(prepare):
     with pytest.raises(FedstrideError, match=r"'incom', which no site has.*nearest is 'income'"):
         prepare([patients(0)], leave_out=["incom"])
@@ -156,3 +161,16 @@ def test_with_an_id_the_floor_and_the_held_out_rows_go_by_person(prepare, tmp_pa
         torch.unique(x(site).tensors[0][:, at]) for x in (task.train_data, task.test_data)
     )
     assert (len(train), len(test)) == (16, 4)
+
+
+def test_the_additive_part_is_that_of_the_pooled_rows_whatever_the_skew(prepare):
+    table = patients(0, 450).sort_values("age")
+    table["ill"] = (table.age + table.chol / 4 > 110).astype(int)
+    options = {"use": ["age", "chol"], "test_share": 0}
+    options["corrections"] = {"age": {"range": [20, 90]}, "chol": {"range": [100, 350]}}
+    split = prepare([table[:100], table[100:300], table[300:]], **options).model()
+    pooled = prepare([table], **options).model()
+    young_and_old = torch.tensor([[-0.8, 0], [0.8, 0]])
+    risks = split(young_and_old).softmax(1)[:, 1]
+    assert risks[0] < 0.05 and risks[1] > 0.95
+    torch.testing.assert_close(split.linear.weight, pooled.linear.weight, atol=1e-4, rtol=0)

@@ -4,10 +4,8 @@ import re
 from collections import defaultdict
 
 from fedstride.table.reading.cells import MIN_ROWS, Cells, Mask, stated
-from fedstride.table.reading.spelling import is_missing, tidy, truth, value_key
+from fedstride.table.reading.spelling import is_genotype, is_missing, tidy, truth, value_key
 
-# AA, Aa, a/a or AaBb. II is far more often a stage.
-_GENOTYPE = re.compile(r"(?!ii$)(([a-z])/?\2){1,4}")
 _SIGNS = re.compile(r"\++|\+/?-|±|[1-4]\+")
 _REGION = re.compile(r"(?!NA|NO)[A-Z]{2}|APAC|EMEA|LATAM")
 
@@ -26,11 +24,6 @@ def category_names(cells: Cells) -> list[str | None]:
 def _name(cell: object) -> str:
     key = value_key(cell)
     return tidy(cell) if is_genotype(key) else {"true": "yes", "false": "no"}.get(key, key)
-
-
-def is_genotype(key: str) -> bool:
-    """Whether it is a pair of alleles, whose case tells dominant from recessive."""
-    return bool(_GENOTYPE.fullmatch(key))
 
 
 def _refuse_merged(cells: Cells, names: list[str]) -> None:

@@ -6,10 +6,10 @@ from itertools import chain
 import numpy as np
 
 from fedstride.common.logs import listing, log
-from fedstride.table.reading.categories import is_genotype, is_meaningful_gap
+from fedstride.table.reading.categories import is_meaningful_gap
 from fedstride.table.reading.cells import MIN_ROWS, Bounds, Cells, Floats, Mask, TableError
 from fedstride.table.reading.numbers import is_number
-from fedstride.table.reading.spelling import is_no_quantity, name_key, tidy, value_key
+from fedstride.table.reading.spelling import is_genotype, is_no_quantity, name_key, tidy, value_key
 from fedstride.table.schema import Column
 
 _MANY, _SEVERAL = 20, 3  # rows; fewer than many may all be unusual by chance

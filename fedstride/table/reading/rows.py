@@ -68,7 +68,13 @@ class Rows:
                 f"{source}: columns {places[0] + 1} and {places[1] + 1} are both named {name!r}. "
                 "Rename one."
             )
-        return Cells(source, self.names[places[0]], self.data[places[0]])
+        if (at := places[0]) not in self._cells:
+            self._cells[at] = Cells(source, self.names[at], self.data[at])
+        return self._cells[at]
+
+    @cached_property
+    def _cells(self) -> dict[int, Cells]:
+        return {}
 
 
 def read_rows(path: Path, wanted: Sequence[str], *headers: Sequence[str]) -> Rows:

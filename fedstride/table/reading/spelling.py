@@ -12,6 +12,8 @@ _TRUTHS = {
     **dict.fromkeys(("0", "f", "false", "n", "no"), False),
     **dict.fromkeys(("1", "t", "true", "y", "yes"), True),
 }
+# AA, Aa, a/a or AaBb. II is far more often a stage.
+_GENOTYPE = re.compile(r"(?!ii$)(([a-z])/?\2){1,4}")
 _PLAIN_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?(e[+-]?[0-9]{1,2})?")
 
 
@@ -43,6 +45,11 @@ def is_missing(key: str) -> bool:
 def is_no_quantity(key: str) -> bool:
     """These words may be categories, but among numbers or dates they mark a gap."""
     return key in _MISSING or key in ("none", "missing", "unknown")
+
+
+def is_genotype(key: str) -> bool:
+    """Whether it is a pair of alleles, whose case tells dominant from recessive."""
+    return bool(_GENOTYPE.fullmatch(key))
 
 
 def truth(key: str) -> bool | None:

@@ -7,8 +7,8 @@ RUNTIME := $(VENV)/runtime
 READY := $(VENV)/ready
 PROTOC := build/protoc
 PROTO_OUT ?= .
-BENCHMARKS := $(addprefix bench-,audit fashion joining masks page privacy race robust scale scores shapes \
-	simulation step table tunnel)
+BENCHMARKS := $(addprefix bench-,audit fashion joining masks page privacy race real_tables robust scale \
+	scores shapes simulation step table tunnel)
 
 # uv compiles no bytecode, so Python must keep its own, or each process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,4 +1,4 @@
-"""init, a run and predict on a small table and on a million rows: `python -m benchmarks.table`."""
+"""Describing, a run and predict, at 1,000 and a million rows: `python -m benchmarks.table`."""
 
 import json
 import os
@@ -39,8 +39,9 @@ def measure(rows: int, folder: Path) -> list[object]:
     rents = pyarrow.Table.from_pandas(flats(rows, seed=0).astype({"listed": "date32[pyarrow]"}))
     pyarrow.csv.write_csv(rents, folder / "rents.csv")
     data = 'workers.data=["rents.csv"]'
+    timed(folder, "init", ".", "--label", "rent")
     times = [
-        timed(folder, "init", ".", "--from", "rents.csv", "--label", "rent"),
+        timed(folder, "run", "job.toml", "--state", "only", "--set", data, "--set", "rounds=0"),
         timed(folder, "run", "job.toml", "--state", "state", "--set", data),
         timed(folder, "predict", "state", "rents.csv", "--out", "predicted.csv"),
     ]
@@ -53,7 +54,9 @@ def main() -> None:
     for rows in SIZES:
         with tempfile.TemporaryDirectory() as folder:
             results.append(measure(rows, Path(folder)))
-    print(table(("Rows of 8 columns", "init", "run", "predict", "Test MAE (noise: 80)"), results))
+    print(
+        table(("Rows of 8 columns", "describe", "run", "predict", "Test MAE (noise: 80)"), results)
+    )
 
 
 if __name__ == "__main__":

@@ -94,9 +94,10 @@ def _units(sites: Mapping[str, Statistics]) -> Iterator[tuple[str, str, str]]:
             [(centre, spread)] = (each for name, each in known.items() if name != site)
         # Where values are few and whole, such as 0 and 1, a deviation says little of the unit.
         is_apart = abs(mean - centre) > _SPREADS * spread or not 1 / _RATIO < std / spread < _RATIO
-        if is_apart and not (sites[site].categories and not sites[site].withheld):
+        is_coded = sum(sites[site].categories.values()) > 0.9 * sites[site].count
+        if is_apart and not is_coded:
             text = (
-                f"it is {mean:.3g} ± {std:.3g}, and {centre:.3g} ± {spread:.3g} at a typical site"
+                f"it is {mean:.4g} ± {std:.3g}, and {centre:.4g} ± {spread:.3g} at a typical site"
             )
             yield site, "units", text
 

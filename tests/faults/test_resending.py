@@ -112,7 +112,8 @@ class FromFile(Line):
 def start(fed, data):
     (fed.folder / "data.txt").write_text(data)
     # At round 1's pace of 1/2, the step goes half of the way.
-    fed.job("Line", 1, 1, local={"lr": 1}).task = f"{__file__}:FromFile"
+    fed.tasks = __file__
+    fed.job("FromFile", 1, 1, local={"lr": 1})
     return fed.coordinator()
 
 

@@ -20,7 +20,7 @@ demo: $(RUNTIME)
 	$(BIN)/fedstride demo
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 4
 
 # The tests that start no process.
 test-quick: $(READY)

@@ -64,7 +64,7 @@ def _runs_in(path: Path) -> list[Path]:
 
 
 @click.command()
-@click.argument("given", metavar="NAME...", nargs=-1)
+@click.argument("name", nargs=-1)
 @options.coordinator_state
 @options.option(
     "--hours",
@@ -86,7 +86,7 @@ def _runs_in(path: Path) -> list[Path]:
     help="Write each to DIR/NAME.invite, which only you can read.",
 )
 def invite(
-    given: tuple[str, ...],
+    name: tuple[str, ...],
     state: CoordinatorFolder,
     hours: float,
     advertise: Endpoint | None,
@@ -98,7 +98,7 @@ def invite(
     from fedstride.common.storage import files
     from fedstride.coordinator.membership import invitations
 
-    if not (sites := [*given, *(_read_names(names) if names else ())]):
+    if not (sites := [*name, *(_read_names(names) if names else ())]):
         raise click.UsageError("Give a site's NAME, or a file of names with --names.")
     if out and out_dir:
         raise click.UsageError("Pass --out or --out-dir, and not both.")
@@ -109,9 +109,9 @@ def invite(
     if out_dir:
         paths = invitations.invitation_files(sites, out_dir)
         files.make_folder(out_dir)
-        for name, line in invitations.invite_all(state, sites, address, hours).items():
+        for site, line in invitations.invite_all(state, sites, address, hours).items():
             # No fsync for each, since one that a power cut loses can be made again.
-            files.write_file(paths[name], f"{line}\n".encode(), durable=False)
+            files.write_file(paths[site], f"{line}\n".encode(), durable=False)
         log.info("%d invited; the invitations are in %s", len(sites), out_dir)
     elif out:
         files.write_file(out, f"{invitations.invite(state, sites[0], address, hours)}\n".encode())

@@ -219,7 +219,7 @@ def locked_task():
         (Bowl, {"lr": 0.1}, "^unknown key lr; the nearest known one is local.lr"),
         (Bowl, {"rounds": "3"}, "^rounds accepts a whole number"),
         (Bowl, {"options": {"sizes": [None]}}, "options.sizes cannot hold None"),
-        (Bowl, {"local": {"steps": 1, "epochs": 1}}, "not both"),
+        (Bowl, {"local": {"steps": 1, "epochs": 1}}, "set one of"),
         (Bowl, {"threads": 0}, "'--threads': 0 is not in the range"),
         (Bowl, {"ray": "127.0.0.1:1"}, "never sent over a network"),
         (locked_task(), {}, "Locked cannot be handed to another process.*lock"),

@@ -77,7 +77,7 @@ def test_dict_batches_from_loader_processes_survive_a_restart(tmp_path):
 def test_a_different_model_is_told_which_tensor_differs(fed):
     coordinator = fed.job("Net", 1, 1).coordinator()
     told = "tensor 0.bias is float32 [9] (trainable) on this worker, but float32 [8]"
-    fed.worker("site-0", task="Wider").fails(told)
+    fed.worker("site-0", "--adapted", task="Wider").fails(told)
     coordinator.says(told)
     fed.worker("site-0").succeeds()
     coordinator.succeeds()

@@ -74,8 +74,8 @@ def test_ten_thousand_sites_share_their_anchors(fed):
     fed.job("Line", 8, 10_000, options=options, workers={"per_round": 50})
     fed.simulate("--processes=1").succeeds()  # a pipe would double the time of 10,000 probes
     assert len({name for line in fed.lines() for name in line["workers"]}) > 380
-    # Nine globals, five averages, the lead, the moves, and the empty file of frozen tensors.
-    assert len(list((fed.state / "checkpoints").iterdir())) == 9 + 5 + 3
+    # Nine globals, five averages, the lead, the moves, the empty frozen tensors, and the task.
+    assert len(list((fed.state / "checkpoints").iterdir())) == 9 + 5 + 4
 
 
 def test_a_failing_task_ends_it_with_the_traceback(fed):

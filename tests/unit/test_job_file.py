@@ -57,7 +57,7 @@ def test_settings_override_the_file(read):
         ("workers.per_round=5", "workers.per_round accepts at most workers.count, 4"),
         ("workers.quorum=5", "workers.quorum accepts at most the 4 chosen"),
         ('workers.data=["a"]', "workers.data lists 1 paths"),
-        ("local={epochs=1,steps=1}", "local.epochs or local.steps, not both"),
+        ("local={epochs=1,steps=1}", "one of local.epochs, local.steps and"),
         ("options.big=99999999999999999999", "options accepts whole numbers of up to 64 bits"),
         ("options.day=2020-01-01", "options accepts text, numbers"),
         ("options.deep=" + "[" * 20 + "]" * 20, "nested 16 deep at most"),

@@ -1,6 +1,7 @@
 """The chunk and manifest readers, fed damaged input."""
 
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from fedstride.common.training.weights import Weights
 from fedstride.common.transport.grpc_io import frame, reader
 from fedstride.coordinator.aggregation.spool import Damaged, Defect, SpoolWriter
 from fedstride.proto import federation_pb2 as pb
+from fedstride.worker.folder import WorkerFolder
 from fedstride.worker.storage.store import GlobalStore
 from tests.support.tasks import Menagerie
 
@@ -47,7 +49,7 @@ def new_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("readers")
 
     def emptied():
-        for path in folder.iterdir():
+        for path in filter(Path.is_file, folder.rglob("*")):
             path.unlink()
         return folder
 
@@ -118,8 +120,8 @@ def test_damage_in_the_spool_is_not_blamed_on_the_worker(new_folder, left_by_a_c
 @settings(max_examples=40)
 @given(damaged(DATA), st.sampled_from(["", ".part"]))
 def test_a_worker_mends_a_damaged_global(new_folder, left_by_a_crash, suffix):
-    folder = new_folder()
-    (folder / (BLOB.digest + suffix)).write_bytes(left_by_a_crash)
+    (folder := WorkerFolder(new_folder())).globals.mkdir(exist_ok=True)
+    (folder.globals / (BLOB.digest + suffix)).write_bytes(left_by_a_crash)
     store = GlobalStore(folder)
     assert store.obtain(BLOB, lambda offset: rechunk([DATA[offset:]])).read_bytes() == DATA
 
@@ -127,7 +129,7 @@ def test_a_worker_mends_a_damaged_global(new_folder, left_by_a_crash, suffix):
 @settings(max_examples=40)
 @given(damaged_chunks().filter(lambda chunks: b"".join(chunks) != DATA))
 def test_a_worker_never_takes_a_damaged_download(new_folder, chunks):
-    store = GlobalStore(new_folder())
+    store = GlobalStore(WorkerFolder(new_folder()))
     with pytest.raises(FedstrideError, match="does not match its digest"):
         store.obtain(BLOB, lambda offset: chunks)
     assert store.find(BLOB) is None

@@ -36,14 +36,14 @@ SITES, TARGET, TUNING_SEED, SEEDS = 10, 0.84, 9, (0, 1, 2)
 SPEEDS = Speeds(np.geomspace(0.01, 0.1, SITES).tolist(), round_trip=0.1)
 LIMIT = 120.0  # virtual seconds
 CONTENDERS: dict[str, dict[str, list[Any]]] = {
-    "synchronous": {"local.steps": [10, 5, 3], "local.lr": [0.2, 0.4]},
-    "local.seconds": {"local.seconds": [0.5, 0.25], "local.lr": [0.2, 0.4]},
-    "workers.buffer": {"workers.buffer": [3], "local.steps": [30, 10], "local.lr": [0.2, 0.1]},
+    "synchronous": {"local.steps": [3, 2, 5, 10], "local.lr": [0.2, 0.4]},
+    "local.seconds": {"local.seconds": [0.1, 0.05, 0.25, 0.5], "local.lr": [0.2, 0.4]},
+    "workers.buffer": {"workers.buffer": [3, 10], "local.steps": [5, 10], "local.lr": [0.2, 0.1]},
     "FedBuff, plain SGD": {
         "algorithm.name": ["fedavg"],
-        "workers.buffer": [10, 3],
-        "local.steps": [10, 30],
-        "local.lr": [0.1, 0.03],
+        "workers.buffer": [3, 1],
+        "local.steps": [10, 5],
+        "local.lr": [0.1, 0.2],
     },
 }
 

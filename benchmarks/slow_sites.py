@@ -8,8 +8,10 @@ import itertools
 import logging
 import math
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -72,6 +74,19 @@ class Skewed(Fashion):
         return {"accuracy": right.mean(), "slowest": (right * self.mix[batch[1]]).mean()}
 
 
+class Sleeping(Skewed):
+    """For real processes: each step takes its site's time."""
+
+    def train_data(self, site: fedstride.Site) -> Any:
+        self.step_seconds = SPEEDS.of(site.index)
+        return super().train_data(site)
+
+    def loss(self, model: torch.nn.Module, batch: Any) -> torch.Tensor:
+        if model.training:
+            time.sleep(self.step_seconds)
+        return super().loss(model, batch)
+
+
 class Outcome(NamedTuple):
     seconds: float
     rounds: int
@@ -83,15 +98,14 @@ def fedbuff_shares(run: AsynchronousRun, held: list[Any], *_: float) -> Iterator
     return ((run.state.round + 2 - each.turn.round) ** -0.5 / len(held) for each in held)
 
 
+def settings(seed: int) -> dict[str, Any]:
+    task = "benchmarks.slow_sites:Skewed"
+    return {"task": task, "seed": seed, "options.split": seed, "workers.count": SITES}
+
+
 def trial(seed: int, keys: dict[str, Any], limit: float) -> Outcome:
     """Stops at the target, or after `limit` seconds on the virtual clock."""
-    given = {
-        "task": "benchmarks.slow_sites:Skewed",
-        "rounds": 10**6,
-        "seed": seed,
-        "options.split": seed,
-        "workers.count": SITES,
-    }
+    given = settings(seed) | {"rounds": 10**6}
     job = build_job(None, [nested(key, value) for key, value in (given | keys).items()])
     is_rival = job.workers.buffer and job.algorithm.name == "fedavg"
     with (
@@ -125,8 +139,21 @@ def tune(grid: dict[str, list[Any]]) -> dict[str, Any]:
     for keys in trials:
         if (seconds := trial(TUNING_SEED, keys, limit).seconds) < limit:
             best, limit = keys, seconds
-        print(f"  {keys}: {seconds:.1f} s", flush=True)
+        print(f"  {keys}:", f"{seconds:.1f} s" if seconds < math.inf else "slower", flush=True)
     return best
+
+
+def confirm(keys: dict[str, Any]) -> None:
+    """Once with real processes and gRPC. Round 1 is left out, since it waits for their start."""
+    goal = {"stop.metric": "accuracy", "stop.target": TARGET, "rounds": 1000}
+    given = settings(SEEDS[0]) | goal | keys | {"task": "benchmarks.slow_sites:Sleeping"}
+    with tempfile.TemporaryDirectory() as folder:
+        (job := Path(folder, "job.toml")).touch()
+        command = [sys.executable, "-m", "fedstride", "run", job, "--state", f"{folder}/state"]
+        command += [f"--set={key}={value}" for key, value in given.items()]
+        subprocess.run(command, check=True, capture_output=True)
+        lines = list(HistoryReader(CoordinatorFolder(Path(folder, "state")).metrics, Line))
+    print(f"  real processes: {sum(x.seconds for x in lines[1:]):.1f} s, {len(lines)} rounds")
 
 
 def main() -> None:
@@ -137,6 +164,8 @@ def main() -> None:
         each = ", ".join(f"{x.seconds:.1f} s ({x.slowest:.1%} at the slowest)" for x in outcomes)
         median = statistics.median(x.seconds for x in outcomes)
         print(f"{name}, {keys}: median {median:.1f} s of {each}", flush=True)
+        if "algorithm.name" not in keys:  # the rival's shares are patched into this process alone
+            confirm(keys)
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ def _locate(place: str, folder: Path) -> tuple[Path, list[Path], str]:
 
 
 def _imported(content: bytes, key: str, root: Path, package: str) -> Iterator[Path]:
-    for node in ast.walk(_parsed(content) or ast.Pass()):
+    for node in _statements(_parsed(content) or ast.Pass()):
         modules: list[list[str]] = []
         if isinstance(node, ast.Import):
             modules = [alias.name.split(".") for alias in node.names]
@@ -111,10 +111,18 @@ def _parsed(content: bytes) -> ast.Module | None:
     return None
 
 
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Like ast.walk, but it enters no expression, which makes it many times faster."""
+    yield node
+    for block in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for inner in getattr(node, block, ()):
+            yield from _statements(inner)
+
+
 def _tree(content: bytes) -> str:
     if not (module := _parsed(content)):
         return content.hex()
-    for node in ast.walk(module):
+    for node in list(_statements(module)):
         if isinstance(node, _DOCUMENTED) and ast.get_docstring(node) is not None:
             del node.body[0]
-    return ast.dump(module)
+    return ast.unparse(module)  # ast.dump differs between versions of Python

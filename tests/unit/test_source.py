@@ -1,5 +1,7 @@
 """What a task's digest covers, what a job may bring, and which jobs a queue starts."""
 
+import hashlib
+
 import pytest
 
 from fedstride.common.job.bundle import Bundle
@@ -36,6 +38,11 @@ def digest(folder, changes, main="task.py"):
 )
 def test_a_digest_is_of_the_code_that_is_imported(tmp_path, changes, is_same):
     assert (digest(tmp_path / "a", {}) == digest(tmp_path / "b", changes)) == is_same
+
+
+def test_a_digest_is_of_plain_code_and_so_the_same_under_every_python(tmp_path):
+    expected = hashlib.sha256(b"('T', ['from a import b'], [])").hexdigest()
+    assert digest(tmp_path, {"task.py": "from a import (b,)  # c"}) == expected
 
 
 def test_the_tasks_file_may_have_any_name(tmp_path):

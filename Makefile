@@ -13,14 +13,17 @@ BENCHMARKS := $(addprefix bench-,audit fashion joining masks page privacy race r
 # uv compiles no bytecode, so Python must keep its own, or each process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick gpu-test lint proto check-proto check-wheel chaos soak
-.PHONY: bench bench-peers $(BENCHMARKS) bench-race-tuning bench-lora convergence
+.PHONY: demo test test-slow test-quick gpu-test lint proto check-proto check-wheel chaos soak
+.PHONY: bench bench-peers $(BENCHMARKS) bench-race-tuning bench-lora bench-slow-sites convergence
 
 demo: $(RUNTIME)
 	$(BIN)/fedstride demo
 
 test: $(READY)
-	$(BIN)/pytest -n 4
+	$(BIN)/pytest -n 4 -m 'not slow'
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
 
 # The tests that start no process.
 test-quick: $(READY)

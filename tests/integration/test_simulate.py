@@ -143,6 +143,7 @@ class Noting(Net):
 """
 
 
+@pytest.mark.slow
 def test_a_ray_cluster_of_two_nodes_gives_the_same_result(tmp_path, tmp_path_factory):
     # Ray listens on every interface and probes cloud addresses, so it gets a network of its own.
     isolated = ["unshare", "--map-root-user", "--net"]
